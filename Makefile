@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install train test lint curves pins
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# For example: make train ARGS="seed=1 '~cluster'"
+train: install
+	$(BIN)/roll train --config-name ppo $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Measures the figures of docs/results.md again.
+curves: install
+	$(BIN)/python benchmarks/learning_curves.py $(ARGS)
+
+# Pins the versions in .venv. The build label (+cpu) is dropped, so any build of torch fits.
+pins:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt

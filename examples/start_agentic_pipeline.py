@@ -1,0 +1,8 @@
+"""The same as `roll train`, as a script that a debugger can launch."""
+
+import sys
+
+from roll.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))

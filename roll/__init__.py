@@ -1,0 +1,28 @@
+"""Reinforcement learning for LLM agents over many turns. `__all__` is the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from roll.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from roll.config.loading import load_config
+    from roll.envs.registry import make_env
+    from roll.launch import train
+    from roll.run.store import read_episodes
+
+__all__ = ["ConfigError", "RunError", "load_config", "make_env", "read_episodes", "train"]
+
+# Imported on first use, so that `roll --help` and light workers don't wait for torch.
+_HOMES = {
+    "load_config": "roll.config.loading",
+    "make_env": "roll.envs.registry",
+    "read_episodes": "roll.run.store",
+    "train": "roll.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'roll' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,99 @@
+"""Advantages, one for each turn, in float64."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from roll.config.schema import AlgoConfig
+from roll.records import Episode, Ids
+
+EPSILON = 1e-6
+
+
+def grpo(scores: Sequence[float]) -> np.ndarray:
+    centred = _centre(scores)
+    return centred / (centred.std(ddof=1) + EPSILON) if len(scores) > 1 else centred
+
+
+def rloo(scores: Sequence[float]) -> np.ndarray:
+    """Each score less the mean of the others."""
+    return _centre(scores) * len(scores) / max(1, len(scores) - 1)
+
+
+def gae(
+    rewards: Sequence[float], values: Sequence[float], next_value: float, gamma: float, lam: float
+) -> np.ndarray:
+    errors = np.add(rewards, gamma * np.append(values, next_value)[1:]) - values
+    return discounted_sums(errors.tolist(), gamma * lam)
+
+
+def discounted_sums(terms: Sequence[float], factor: float) -> np.ndarray:
+    sums, total = np.zeros(len(terms)), 0.0
+    for index in reversed(range(len(terms))):
+        sums[index] = total = terms[index] + factor * total
+    return sums
+
+
+def _centre(scores: Sequence[float]) -> np.ndarray:
+    shifted = np.subtract(scores, scores[0], dtype=np.float64)  # equal scores become exactly 0
+    return shifted - shifted.mean()
+
+
+def critic_inputs(episodes: list[Episode]) -> list[Ids]:
+    """The distinct states whose values GAE needs."""
+    states = {s for e in episodes if not e.failed for s in (*e.prompts(), e.next_prompt) if s}
+    return sorted(states)
+
+
+def estimate(
+    episodes: list[Episode], algo: AlgoConfig, values: Mapping[Ids, float]
+) -> list[Episode]:
+    """The episodes with each turn's advantage filled in. Failed ones take no part."""
+    played = {i: episode for i, episode in enumerate(episodes) if not episode.failed}
+    rewards = {i: [turn.reward for turn in episode.turns] for i, episode in played.items()}
+    critic: dict[int, list[float]] = {}
+    targets: dict[int, np.ndarray] = {}
+    advantages: dict[int, np.ndarray] = {}
+    if algo.estimator == "gae":
+        for i, episode in played.items():
+            critic[i] = [values[prompt] for prompt in episode.prompts()]
+            next_value = values[episode.next_prompt] if episode.next_prompt else 0.0
+            advantages[i] = gae(rewards[i], critic[i], next_value, algo.gamma, algo.lam)
+            targets[i] = advantages[i] + critic[i]
+    elif algo.estimator == "reinforce":
+        advantages = {i: discounted_sums(rewards[i], algo.gamma) for i in played}
+    else:
+        groups = defaultdict(list)
+        for i, episode in played.items():
+            groups[episode.task.slot[:2]].append(i)
+        compare = {"grpo": grpo, "rloo": rloo}[algo.estimator]
+        for members in groups.values():  # one vote an episode, however many turns it has
+            for i, score in zip(members, compare([played[i].reward for i in members]), strict=True):
+                advantages[i] = np.full(len(rewards[i]), score)
+    if algo.whiten:
+        advantages = _whiten(advantages)
+
+    estimated = list(episodes)
+    for i, episode in played.items():
+        turns = tuple(
+            replace(
+                turn,
+                advantage=float(advantages[i][t]),
+                value=critic[i][t] if critic else None,
+                value_target=float(targets[i][t]) if targets else None,
+            )
+            for t, turn in enumerate(episode.turns)
+        )
+        estimated[i] = replace(episode, turns=turns)
+    return estimated
+
+
+def _whiten(advantages: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+    """Standardises over all turns of the batch."""
+    flat = [value for row in advantages.values() for value in row.tolist()]
+    if not flat:
+        return advantages
+    ends = np.cumsum([len(row) for row in advantages.values()])
+    return dict(zip(advantages, np.split(grpo(flat), ends[:-1]), strict=True))

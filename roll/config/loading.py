@@ -1,0 +1,134 @@
+"""From a YAML file and Hydra overrides to a checked config."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from roll.config.messages import explain
+from roll.config.schema import ClusterConfig, Config, EnvConfig
+from roll.config.secrets import Redactor
+from roll.errors import ConfigError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package; a clone has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Reads a config by its name or path. Raises ConfigError if it can't be used."""
+    file = _find(Path(name_or_path).expanduser())
+    parsed = [_parse(override) for override in overrides]
+    choices = [override for override in parsed if _chooses_a_file(override, file.parent)]
+    try:
+        config = _compose(file, choices)
+        for override in parsed:
+            if override not in choices:
+                _apply(override, config)
+        values = _resolve(config)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise ConfigError(Redactor({})(f"{file}: {str(error).strip()}")) from None
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError(Redactor(values)(explain(error))) from None
+
+
+def _find(name: Path) -> Path:
+    if name.suffix == ".yml" or name.with_name(f"{name.name or '_'}.yml").is_file():
+        raise ConfigError(f"{name}: Hydra reads only .yaml files, so rename this .yml file")
+    file = name if name.suffix == ".yaml" else Path(f"{name}.yaml")
+    candidates = [folder / file for folder in (Path.cwd(), Path.cwd() / "configs", SHIPPED)]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    folders = dict.fromkeys(candidate.parent for candidate in candidates)
+    known = {path.stem for folder in folders for path in folder.glob("*.yaml")}
+    hint = suggest(file.stem, known) if known else ""
+    raise ConfigError(f"There is no {file.name} in {' or '.join(map(str, folders))}. {hint}")
+
+
+def _parse(text: str) -> Override:
+    key = text.partition("=")[0]  # the value may be a secret, so messages leave it out
+    try:
+        override = OverridesParser.create().parse_override(text)
+    except HydraException:
+        override = None
+    if override is None or override.is_sweep_override():
+        raise ConfigError(
+            f"Can't read the override of {key}. Write KEY=VALUE or ~KEY, and quote a value "
+            f"that holds commas, brackets or braces twice: \"{key}='a, b'\""
+        )
+    return override
+
+
+def _chooses_a_file(override: Override, folder: Path) -> bool:
+    """Whether it selects from a Hydra config group, such as envs=lake for envs/lake.yaml."""
+    group = folder / override.key_or_group
+    return any(group.glob("*.yaml")) and not isinstance(override.value(), dict)
+
+
+def _compose(file: Path, choices: list[Override]) -> DictConfig:
+    overrides = [str(choice.input_line) for choice in choices]
+    overrides.append(f"hydra.searchpath=[{json.dumps(f'file://{SHIPPED}', ensure_ascii=False)}]")
+    # The caller may be a Hydra app itself, and Hydra allows one instance at a time.
+    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with hydra.initialize_config_dir(str(file.parent), version_base="1.3"):  # noqa: SIM117
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=".*_self_")  # the file's values win
+                config = hydra.compose(file.name, overrides)
+    finally:
+        GlobalHydra.instance().hydra = outer
+    OmegaConf.set_struct(config, False)  # the schema decides which keys exist, so no + is needed
+    return config
+
+
+def _apply(override: Override, config: DictConfig) -> None:
+    key = override.key_or_group
+    if not override.is_delete():
+        OmegaConf.update(config, key, override.value())
+        return
+    parent, _, name = key.rpartition(".")
+    section = OmegaConf.select(config, parent)
+    if isinstance(section, DictConfig) and name in section.keys():  # noqa: SIM118
+        del section[name]
+    elif key not in Config.model_fields:
+        known = section if isinstance(section, DictConfig) else config
+        raise ConfigError(f"~{key} drops nothing. {suggest(name, map(str, known))}")
+
+
+def _resolve(config: DictConfig) -> dict[str, Any]:
+    """Fills in the defaults first, since ${...} may refer to them."""
+    given: Any = OmegaConf.to_container(config)
+    defaults = _defaults(Config)
+    if isinstance(given.get("cluster"), dict):
+        defaults["cluster"] = _defaults(ClusterConfig)
+    if isinstance(given.get("envs"), dict):
+        defaults["envs"] = {name: _defaults(EnvConfig) for name in given["envs"]}
+    merged = OmegaConf.create(_overlay(defaults, given))
+    values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    return values
+
+
+def _defaults(section: Any) -> dict[str, Any]:
+    optional = [name for name, field in section.model_fields.items() if not field.is_required()]
+    return section.model_construct().model_dump(include=set(optional))
+
+
+def _overlay(defaults: Any, given: Any) -> Any:
+    """Unlike OmegaConf.merge, leaves a value of the wrong type for the schema to explain."""
+    if not (isinstance(defaults, dict) and isinstance(given, dict)):
+        return given
+    return defaults | {key: _overlay(defaults.get(key), value) for key, value in given.items()}

@@ -1,0 +1,197 @@
+"""Every config key, with its type, default and limits. docs/config.md explains them."""
+
+from string import Formatter
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from roll.errors import suggest
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+TEMPLATE_FIELDS = ("observation", "turn_idx", "actions_left", "max_response_length", "history")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        if value is None and field.default_factory:  # a section with nothing under it
+            return field.get_default(call_default_factory=True)
+        if isinstance(value, bool) and field.annotation is not bool:  # else it would pass for 1
+            raise ValueError("true and false are not values of this key")
+        if isinstance(value, str) and get_origin(field.annotation) is Literal:
+            choices = {str(choice): choice for choice in get_args(field.annotation)}
+            return choices.get(value.lower(), value)
+        return value
+
+
+class ModelConfig(Section):
+    path: Name
+    dtype: Literal["auto", "float32"] = "auto"
+    lora: None = None
+
+
+class EnvConfig(Section):
+    type: Name
+    args: dict[str, Any] = Field(default_factory=dict)
+    eval_args: dict[str, Any] = Field(default_factory=dict)
+    manager: Literal["traj", "step"] = "traj"
+    groups: NonNegativeInt = 8
+    eval_episodes: NonNegativeInt = 64
+    max_turns: PositiveInt = 10
+    max_new_tokens: PositiveInt = 64
+    history: NonNegativeInt = 2
+    system_prompt: str | None = None
+    template: str = "{observation}"
+    timeout: PositiveFloat = 60
+    isolation: Literal["auto", "inline"] = "auto"
+
+    @field_validator("template")
+    @classmethod
+    def _known_fields(cls, template: str) -> str:
+        hint = "Write {{ and }} for plain braces."
+        try:
+            fields = [parts[1:] for parts in Formatter().parse(template) if parts[1] is not None]
+        except ValueError as error:
+            raise ValueError(f"{error}. {hint}") from None
+        for name, spec, conversion in fields:
+            if name not in TEMPLATE_FIELDS:
+                nearest = suggest(str(name), TEMPLATE_FIELDS)
+                raise ValueError(f"{{{name}}} is not a field. {nearest} {hint}")
+            if spec or conversion:
+                raise ValueError(f"{{{name}}} takes no format. {hint}")
+        return template
+
+    @property
+    def quotes_history(self) -> bool:
+        return any(name == "history" for _, name, _, _ in Formatter().parse(self.template))
+
+    @model_validator(mode="after")
+    def _history_needs_step(self) -> Self:
+        if self.quotes_history and self.manager != "step":
+            raise ValueError("{history} in the template needs manager: step")
+        return self
+
+
+class RolloutConfig(Section):
+    group_size: PositiveInt = 8
+    max_context: Annotated[int, Field(ge=2)] = 4096
+    temperature: PositiveFloat = 1.0
+    lag: Literal[0] = 0
+    max_error_rate: Share = 0.5
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 10
+    temperature: NonNegativeFloat = 1.0
+
+
+class AlgoConfig(Section):
+    estimator: Literal["gae", "grpo", "rloo", "reinforce"] = "grpo"
+    loss: Literal["ppo"] = "ppo"
+    gamma: Share = 1.0
+    whiten: bool = False
+    lam: Share = 0.95
+    epochs: PositiveInt = 1
+    minibatches: PositiveInt = 1
+    clip_low: Share = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    entropy_coef: NonNegativeFloat = 0.0
+    kl_coef: NonNegativeFloat = 0.0
+    value_coef: NonNegativeFloat = 0.5
+
+
+class SamplerConfig(Section):
+    backend: Literal["auto", "torch"] = "auto"
+    workers: PositiveInt = 1
+    cache_gb: PositiveFloat = 2.0
+
+
+class TrainerConfig(Section):
+    backend: Literal["auto", "torch"] = "auto"
+    workers: Literal[1] = 1
+    zero_stage: Literal["auto", 0] = "auto"
+    lr: NonNegativeFloat = 1e-6
+    value_lr: NonNegativeFloat = 1e-3
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    pack_tokens: PositiveInt = 2048
+    share_prefixes: bool = True
+    gradient_checkpointing: bool = False
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 10
+    keep: PositiveInt = 2
+
+
+class ClusterConfig(Section):
+    ray_address: None = None
+    remote_train: bool = True
+    remote_eval: bool = True
+    remote_env: bool = True
+    remote_storage: bool = True
+    env_workers: PositiveInt = 1
+
+
+class Config(Section):
+    exp_name: Name = "run"
+    seed: int = 0
+    output_dir: Name = "outputs/${exp_name}/${now:%Y%m%d-%H%M%S}"
+    max_steps: NonNegativeInt = 40
+    debug: bool = True
+    threads: PositiveInt | None = None
+    model: ModelConfig
+    envs: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], EnvConfig] = Field(min_length=1)
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    algo: AlgoConfig = Field(default_factory=AlgoConfig)
+    sampler: SamplerConfig = Field(default_factory=SamplerConfig)
+    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    checkpoint: CheckpointConfig | None = None
+    cluster: ClusterConfig | None = None
+    track_with: list[Literal["tensorboard"]] = Field(default_factory=lambda: ["tensorboard"])
+    system_envs: dict[Annotated[str, Field(pattern="^[^=]+$")], str] = Field(default_factory=dict)
+    profiler_output_dir: None = None
+    vars: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("system_envs", mode="before")
+    @classmethod
+    def _spell_booleans(cls, envs: Any) -> Any:
+        if not isinstance(envs, dict):
+            return envs
+        return {k: str(v).lower() if isinstance(v, bool) else v for k, v in envs.items()}
+
+    @model_validator(mode="after")
+    def _can_train(self) -> Self:
+        if self.algo.estimator in ("grpo", "rloo") and self.rollout.group_size < 2:
+            raise ValueError(
+                f"algo.estimator: {self.algo.estimator} compares the episodes of a group, "
+                "so rollout.group_size must be at least 2"
+            )
+        if self.max_steps and not any(env.groups for env in self.envs.values()):
+            raise ValueError("every env has groups: 0, so there is nothing to train on")
+        if "://" in self.output_dir:
+            raise ValueError("output_dir must be a local folder in this version")
+        return self

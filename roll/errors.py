@@ -1,0 +1,20 @@
+"""The errors that users see as one message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConfigError(ValueError):
+    """The config, or something that it names, can't be used. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run started and can't go on. Exit status 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    known = sorted(known)
+    if nearest := get_close_matches(name.lower(), known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(known)}." if known else "None is accepted here."

@@ -1,0 +1,42 @@
+"""A model's folder: finding it, and what can be read from it without loading weights."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from roll.errors import ConfigError
+
+_NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_SPARE = ["*/*", "consolidated*"]  # the same weights in other formats
+
+
+def fetch_model(path: str) -> str:
+    """The model's local folder, downloaded first if `path` is a hub name."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        try:
+            folder = Path(snapshot_download(path, allow_patterns=_NEEDED, ignore_patterns=_SPARE))
+        except Exception as error:  # a wrong name, no access and no network raise unrelated types
+            raise ConfigError(
+                f"model.path: {path} is not a folder, and the Hugging Face hub didn't provide it "
+                f"({type(error).__name__}). Check the name and the network; for a gated model, "
+                "run `hf auth login`."
+            ) from None
+    weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    if not weights or not (folder / "config.json").is_file():
+        raise ConfigError(
+            f"model.path: {path} needs a config.json and safetensors weights, "
+            "as save_pretrained writes them."
+        )
+    return str(folder.absolute())
+
+
+def end_token_ids(model_dir: str) -> set[int]:
+    """The end tokens that the model declares. Its other generation settings are never used."""
+    ids: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        if (file := Path(model_dir, name)).is_file():
+            declared = json.loads(file.read_bytes()).get("eos_token_id")
+            ids.update([declared] if isinstance(declared, int) else declared or [])
+    return ids

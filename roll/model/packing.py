@@ -1,0 +1,74 @@
+"""Lays sequences out for forward passes: as prefix trees, or one to a row."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from roll.records import Ids, common_prefix
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pack:
+    """The input of one forward pass.
+
+    A tree is one row in depth-first order. Token q sees token k when k <= q < subtree_end[k],
+    and its position is its depth. Without a tree, each row is one right-padded sequence.
+    """
+
+    ids: np.ndarray  # [rows, width]
+    paths: dict[int, np.ndarray]  # by a sequence's index: where its tokens lie in ids.flatten()
+    size: int  # tokens, without padding
+    depth: np.ndarray | None = None  # [width]
+    subtree_end: np.ndarray | None = None  # [width]
+
+
+def make_packs(sequences: Sequence[Ids], limit: int, share: bool) -> Iterator[Pack]:
+    """Packs of at most `limit` tokens. A longer sequence gets a pack of its own."""
+    return _trees(sequences, limit) if share else _rows(sequences, limit)
+
+
+def _trees(sequences: Sequence[Ids], limit: int) -> Iterator[Pack]:
+    """In sorted order, each sequence adds only what follows its common prefix with the last."""
+    ids: list[int] = []
+    paths: dict[int, np.ndarray] = {}
+    last: Ids = ()
+    path = np.arange(0)
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        if sequence != last:
+            shared = common_prefix(last, sequence)
+            if ids and len(ids) + len(sequence) - shared > max(limit, len(sequence)):
+                yield _tree(ids, paths)
+                ids, paths, shared = [], {}, 0
+            start = len(ids)
+            ids += sequence[shared:]
+            last, path = sequence, np.concatenate([path[:shared], np.arange(start, len(ids))])
+        paths[index] = path
+    if paths:
+        yield _tree(ids, paths)
+
+
+def _tree(ids: list[int], paths: dict[int, np.ndarray]) -> Pack:
+    depth, subtree_end = np.empty((2, len(ids)), dtype=np.int64)
+    for path in paths.values():  # in depth-first order, so the last path through a token wins
+        depth[path] = np.arange(len(path))
+        subtree_end[path] = path[-1] + 1
+    return Pack(
+        ids=np.array([ids]), paths=paths, size=len(ids), depth=depth, subtree_end=subtree_end
+    )
+
+
+def _rows(sequences: Sequence[Ids], limit: int) -> Iterator[Pack]:
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    start = 0
+    while start < len(order):
+        width = len(sequences[order[start]])
+        members = order[start : start + max(1, limit // width)]
+        ids = np.zeros((len(members), width), dtype=np.int64)
+        paths = {}
+        for row, index in enumerate(members):
+            ids[row, : len(sequences[index])] = sequences[index]
+            paths[index] = row * width + np.arange(len(sequences[index]))
+        yield Pack(ids=ids, paths=paths, size=sum(map(len, paths.values())))
+        start += len(members)

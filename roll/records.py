@@ -1,0 +1,120 @@
+"""What the parts of a run hand to each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Ids = tuple[int, ...]
+Split = Literal["train", "eval", "warmup"]
+End = Literal["terminated", "truncated", "max_turns", "max_context", "timeout", "error"]
+Finish = Literal["stop", "length"]
+
+
+class Slot(NamedTuple):
+    """An episode's place in its batch. Batches are ordered by it."""
+
+    env: str
+    group: int
+    member: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    """An episode that is yet to be played."""
+
+    split: Split
+    step: int
+    slot: Slot
+    seed: int  # for the env's reset
+
+    @property
+    def id(self) -> str:
+        return "-".join(map(str, (self.split, self.step, *self.slot)))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    prompt: Ids
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float
+    seed: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    ids: Ids  # with the end token, if one was sampled
+    logprobs: tuple[float, ...]  # after the temperature
+    finish: Finish
+    version: int  # of the weights that sampled it
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Turn:
+    """One action. Its prompt is `keep` ids of the turn before, then `prompt_ids`."""
+
+    observation: str
+    action: str
+    reward: float
+    advantage: float | None = None
+    keep: int
+    prompt_ids: Ids
+    reply_ids: Ids
+    logprobs: tuple[float, ...]
+    finish: Finish
+    version: int
+    value: float | None = None  # the critic's, before the update
+    value_target: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Episode:
+    task: Task
+    end: End
+    metrics: dict[str, float]
+    turns: tuple[Turn, ...]
+    next_prompt: Ids | None = None  # the state in which the env truncated it, for the critic
+    error: str | None = None  # for the log alone: a traceback would make equal runs' files differ
+
+    @property
+    def reward(self) -> float:
+        return sum((turn.reward for turn in self.turns), 0.0)
+
+    @property
+    def failed(self) -> bool:
+        return self.end in ("timeout", "error")
+
+    def prompts(self) -> Iterator[Ids]:
+        """Each turn's whole prompt."""
+        context: Ids = ()
+        for turn in self.turns:
+            prompt = context[: turn.keep] + turn.prompt_ids
+            yield prompt
+            context = prompt + turn.reply_ids
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Span:
+    """One turn's reply within a sample."""
+
+    start: int
+    logprobs: tuple[float, ...]  # the sampler's, one for each token of the reply
+    advantage: float
+    value_target: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """A sequence to train on. Only the tokens in its spans were sampled."""
+
+    group: tuple[str, int]
+    ids: Ids
+    spans: tuple[Span, ...]
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    """How many ids the two begin with."""
+    shorter = min(len(a), len(b))
+    if a[:shorter] == b[:shorter]:
+        return shorter
+    return next(i for i in range(shorter) if a[i] != b[i])

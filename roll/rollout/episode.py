@@ -1,0 +1,108 @@
+"""The one episode loop, under every env manager."""
+
+import traceback
+from bdb import BdbQuit
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from statistics import fmean
+
+from roll.config.schema import Config
+from roll.envs.protocol import as_text
+from roll.envs.runner import EnvRunner, EnvTimeout
+from roll.records import End, Episode, Ids, Reply, Request, Task, Turn, common_prefix
+from roll.rollout.chat import Chat
+from roll.rollout.managers import MANAGERS, Exchange
+from roll.seeds import derive_seed
+
+Generate = Callable[[Request], Awaitable[Reply]]
+
+
+class Player:
+    """Plays one episode. An env's failure ends the episode, never the caller."""
+
+    def __init__(
+        self, config: Config, chat: Chat, env: EnvRunner, task: Task, generate: Generate
+    ) -> None:
+        self.config, self.chat, self.env, self.task = config, chat, env, task
+        self.generate = generate
+        self.env_config = config.envs[task.slot.env]
+        self.turns: list[Turn] = []
+        self.metrics: list[dict[str, float]] = []
+        self.next_prompt: Ids | None = None
+
+    async def play(self) -> Episode:
+        error = None
+        try:
+            end = await self._loop()
+        except BdbQuit:  # the user quit pdb
+            raise
+        except (Exception, SystemExit) as failure:
+            end = "timeout" if isinstance(failure, EnvTimeout) else "error"
+            error = traceback.format_exc()
+            await self.env.close()
+        return Episode(
+            task=self.task,
+            end=end,
+            metrics=_summarise(self.metrics),
+            turns=tuple(self.turns),
+            next_prompt=self.next_prompt,
+            error=error,
+        )
+
+    async def _loop(self) -> End:
+        outcome = await self.env.reset(self.task.seed)
+        self.metrics.append(outcome.metrics)
+        manager = MANAGERS[self.env_config.manager](self.env_config, self.chat, outcome)
+        limit = self.config.rollout.max_context
+        context: Ids = ()
+        for number in range(1, self.env_config.max_turns + 1):
+            prompt = manager.prompt(outcome.observation)
+            if len(prompt) >= limit:
+                return "max_context"
+            reply = await self.generate(self._request(prompt, number))
+            action = self.chat.decode(reply)
+            manager.past.append(Exchange(number, outcome.observation, prompt, reply, action))
+            keep = common_prefix(context, prompt)
+            context = prompt + reply.ids
+            # Recorded before the step, so that an action on which the env fails is on file.
+            self.turns.append(
+                Turn(
+                    observation=as_text(outcome.observation),
+                    action=action,
+                    reward=0.0,
+                    keep=keep,
+                    prompt_ids=prompt[keep:],
+                    reply_ids=reply.ids,
+                    logprobs=reply.logprobs,
+                    finish=reply.finish,
+                    version=reply.version,
+                )
+            )
+            outcome = await self.env.step(action)
+            self.turns[-1] = replace(self.turns[-1], reward=outcome.reward)
+            self.metrics.append(outcome.metrics)
+            if outcome.terminated:
+                return "terminated"
+            if outcome.truncated:
+                prompt = manager.prompt(outcome.observation)
+                self.next_prompt = prompt if len(prompt) <= limit else None
+                return "truncated"
+        return "max_turns"
+
+    def _request(self, prompt: Ids, number: int) -> Request:
+        config, task = self.config, self.task
+        room = config.rollout.max_context - len(prompt)
+        return Request(
+            prompt=prompt,
+            max_new_tokens=min(self.env_config.max_new_tokens, room),
+            stop_ids=self.chat.stop_ids,
+            temperature=(config.eval if task.split == "eval" else config.rollout).temperature,
+            seed=derive_seed(config.seed, task.split, task.step, *task.slot, number),
+        )
+
+
+def _summarise(reports: list[dict[str, float]]) -> dict[str, float]:
+    """The last `success`, and the mean of every other metric."""
+    names = sorted({name for report in reports for name in report})
+    series = {name: [report[name] for report in reports if name in report] for name in names}
+    return {name: v[-1] if name == "success" else fmean(v) for name, v in series.items()}

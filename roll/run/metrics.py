@@ -1,0 +1,87 @@
+"""What a batch of episodes amounts to, and where the numbers are written."""
+
+import json
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+from roll.config.schema import Config
+from roll.errors import RunError
+from roll.records import Episode, Split
+
+log = logging.getLogger(__name__)
+Metrics = dict[str, float]
+
+
+def summarise(split: Split, episodes: list[Episode]) -> Metrics:
+    metrics = _summarise(split, episodes)
+    for env in sorted({episode.task.slot.env for episode in episodes}):
+        metrics |= _summarise(f"{split}/{env}", [e for e in episodes if e.task.slot.env == env])
+    return metrics
+
+
+def _summarise(prefix: str, episodes: list[Episode]) -> Metrics:
+    played = [episode for episode in episodes if not episode.failed]
+    names = sorted({name for episode in played for name in episode.metrics})
+    metrics = {name: fmean(e.metrics[name] for e in played if name in e.metrics) for name in names}
+    if played:
+        metrics["reward"] = fmean(episode.reward for episode in played)
+        metrics["turns"] = fmean(len(episode.turns) for episode in played)
+    metrics["errors"] = len(episodes) - len(played)
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def report_failures(episodes: list[Episode], max_error_rate: float) -> None:
+    """Logs each failed episode, and stops the run if there are too many."""
+    failed = [episode for episode in episodes if episode.failed]
+    causes = [str(episode.error).strip().splitlines()[-1] for episode in failed]
+    for number, (episode, cause) in enumerate(zip(failed, causes, strict=True)):
+        task = episode.task
+        where = f"turn {len(episode.turns)}" if episode.turns else "reset"
+        text = f"{task.id} failed (env {task.slot.env}, seed {task.seed}, {where})"
+        # One traceback for each cause keeps a batch of equal failures readable.
+        detail = f"\n{episode.error}" if causes.index(cause) == number else f" {cause}"
+        log.warning("%s:%s", text, detail)
+    if failed and len(failed) > max_error_rate * len(episodes):
+        raise RunError(
+            f"{len(failed)} of {len(episodes)} episodes failed, more than rollout.max_error_rate "
+            f"({max_error_rate:g}) allows. The commonest cause: "
+            f"{Counter(causes).most_common(1)[0][0]}"
+        )
+
+
+@contextmanager
+def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    metrics[f"time/{phase}"] = time.perf_counter() - start
+
+
+class Trackers:
+    """Writes metrics.jsonl, and whatever else `track_with` names."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._file = folder / "metrics.jsonl"
+        self._board = None
+        if "tensorboard" in config.track_with:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"))
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        with self._file.open("a") as file:  # JSON has no NaN
+            file.write(json.dumps({"step": step, **dict(sorted(finite.items()))}) + "\n")
+        if self._board:
+            for name, value in finite.items():
+                self._board.add_scalar(name, value, step)
+            self._board.flush()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()

@@ -1,0 +1,131 @@
+"""Gives the trunk's output at the end of a context, computing only tokens that it hasn't seen."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roll.model.forward import hidden_states
+from roll.model.loading import attention_window, can_share_prefixes, layer_types
+from roll.model.packing import make_packs
+from roll.records import Ids
+from roll.samplers import tree_attention
+from roll.samplers.prefix_index import NO_PATH, PrefixIndex
+from roll.samplers.tree_attention import Plan, Run, make_blocks
+
+_TOKENS_AT_ONCE = 512  # bounds the activations of a long prompt
+_INDEX_BYTES = 256  # what the prefix index spends on a token
+
+
+class Cache(Protocol):
+    capacity: int  # distinct tokens that the contexts of one call may hold
+    computed: int  # tokens that have gone through the model
+
+    def clear(self) -> None: ...
+
+    def last_hidden(self, contexts: list[Ids]) -> Tensor:
+        """Takes distinct contexts and gives [contexts, hidden]."""
+
+
+def make_cache(model: Any, budget: int) -> Cache:
+    # A model that can't use SDPA changes attention in some way that ours wouldn't.
+    if can_share_prefixes(model) and model.config._attn_implementation == "sdpa":
+        return TreeCache(model, budget)
+    return NoCache(model)
+
+
+class TreeCache:
+    """Keeps each token's keys, values and output, within `budget` bytes."""
+
+    def __init__(self, model: Any, budget: int) -> None:
+        model.set_attn_implementation(tree_attention.NAME)
+        self._model = model
+        self._windows = [attention_window(model, kind) for kind in layer_types(model)]
+        self.computed = 0
+        self._allocate(1)
+        self.last_hidden([(0,)])  # one token shows what a token costs
+        tensors = [self._hidden, *(tensor for pair in self._store.values() for tensor in pair)]
+        self._allocate(budget // (sum(tensor.nbytes for tensor in tensors) + _INDEX_BYTES))
+        self.computed = 0
+
+    def clear(self) -> None:
+        self._index = PrefixIndex(self.capacity)
+        self._paths: dict[Ids, np.ndarray] = {}
+
+    def last_hidden(self, contexts: list[Ids]) -> Tensor:
+        # While decoding, a context is one of the last call's plus a token: no need to walk it.
+        known = [self._paths.get(context[:-1], NO_PATH) for context in contexts]
+        extended = self._index.extend(
+            [(path, context[len(path) :]) for path, context in zip(known, contexts, strict=True)]
+        )
+        for runs in _batches([Run(path, tokens) for path, tokens in extended]):
+            self._compute(runs)
+        self._paths = {context: path for context, (path, _) in zip(contexts, extended, strict=True)}
+        return self._hidden[[int(path[-1]) for path, _ in extended]]
+
+    def _allocate(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._store: dict[int, tuple[Tensor, Tensor]] = {}
+        width = self._model.get_output_embeddings().in_features
+        self._hidden = torch.empty(capacity, width)
+        self.clear()
+
+    @torch.no_grad()
+    def _compute(self, runs: list[Run]) -> None:
+        slots = np.concatenate([path[-len(tokens) :] for path, tokens in runs])
+        depths = np.concatenate([np.arange(len(path))[-len(tokens) :] for path, tokens in runs])
+        plan = Plan(
+            slots=torch.from_numpy(slots),
+            blocks=make_blocks(runs, set(self._windows)),
+            windows=self._windows,
+            store=self._store,
+            capacity=self.capacity,
+        )
+        output = self._model.base_model(
+            input_ids=torch.tensor([[token for run in runs for token in run.tokens]]),
+            position_ids=torch.from_numpy(depths)[None],
+            use_cache=False,
+            plan=plan,
+        )
+        self._hidden[plan.slots] = output.last_hidden_state[0]
+        self.computed += len(slots)
+
+
+def _batches(runs: list[Run]) -> Iterator[list[Run]]:
+    """Cuts the runs into forward passes, in order, so that a token follows its ancestors."""
+    batch, room = [], _TOKENS_AT_ONCE
+    for path, tokens in runs:
+        while tokens:
+            now, tokens = tokens[:room], tokens[room:]
+            batch.append(Run(path[: len(path) - len(tokens)], now))
+            room -= len(now)
+            if not room:
+                yield batch
+                batch, room = [], _TOKENS_AT_ONCE
+    if batch:
+        yield batch
+
+
+class NoCache:
+    """Computes each whole context again: slow, but right for any causal model."""
+
+    capacity = sys.maxsize
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.computed = 0
+
+    def clear(self) -> None:
+        pass
+
+    @torch.no_grad()
+    def last_hidden(self, contexts: list[Ids]) -> Tensor:
+        rows = {}
+        for pack in make_packs(contexts, _TOKENS_AT_ONCE, share=False):
+            ends = [int(path[-1]) for path in pack.paths.values()]
+            rows.update(zip(pack.paths, hidden_states(self._model, pack)[ends], strict=True))
+            self.computed += pack.size
+        return torch.stack([rows[index] for index in range(len(contexts))])
