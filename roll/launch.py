@@ -1,6 +1,7 @@
 """Sets a run up around the pipeline, and takes it down again."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -93,9 +94,11 @@ async def _run(
         store=store,
         report=report,
     )
+    gc.freeze()  # else each full collection walks all of torch and transformers
     try:
         await pipeline.run(folder / "model")
     finally:
+        gc.unfreeze()
         closed = asyncio.gather(*(w.call("close") for w in env_workers), return_exceptions=True)
         with suppress(TimeoutError):  # a worker that is stuck in an env ends with Ray
             await asyncio.wait_for(closed, _SECONDS_TO_CLOSE)

@@ -18,7 +18,7 @@ class Slot(NamedTuple):
     member: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     """An episode that is yet to be played."""
 
@@ -32,7 +32,7 @@ class Task:
         return "-".join(map(str, (self.split, self.step, *self.slot)))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Ids
     max_new_tokens: int
@@ -41,7 +41,7 @@ class Request:
     seed: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     ids: Ids  # with the end token, if one was sampled
     logprobs: tuple[float, ...]  # after the temperature
@@ -49,7 +49,7 @@ class Reply:
     version: int  # of the weights that sampled it
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Turn:
     """One action. Its prompt is `keep` ids of the turn before, then `prompt_ids`."""
 
@@ -67,7 +67,7 @@ class Turn:
     value_target: float | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Episode:
     task: Task
     end: End
@@ -93,7 +93,7 @@ class Episode:
             context = prompt + turn.reply_ids
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Span:
     """One turn's reply within a sample."""
 
@@ -103,7 +103,7 @@ class Span:
     value_target: float
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Sample:
     """A sequence to train on. Only the tokens in its spans were sampled."""
 

@@ -1,6 +1,7 @@
 """A part of the run in a Ray actor."""
 
 import asyncio
+import gc
 import os
 import pickle
 import sys
@@ -24,6 +25,7 @@ class Host:
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._local = LocalHandle(cls(*args))
+        gc.freeze()  # else each full collection walks all of torch and transformers
 
     def call(self, method: str, *args: Any) -> Any:
         return self._loop.run_until_complete(self._local.call(method, *args))

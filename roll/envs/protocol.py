@@ -16,7 +16,7 @@ class ProtocolError(Exception):
     """An env returned something that the protocol doesn't allow."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     """What one `reset` or `step` returned."""
 

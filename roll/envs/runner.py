@@ -26,18 +26,18 @@ class EnvRunner:
         self._type, self._args, self._timeout = type, args, timeout
         self._env: Any = None
         self._saved: list[Any] = []  # the state before the last episode, if the env has one
-        self._generators = _Generators(0)
+        self._generators = _Generators()
 
     async def reset(self, seed: int) -> Outcome:
-        self._generators = _Generators(seed)
         if self._env is None:
+            self._generators.seed(seed)
             args = copy.deepcopy(self._args)
             self._env = self._generators.run(lambda: make_env(self._type, **args))
-            self._generators = _Generators(seed)  # a rebuilt env must get its group's task too
             if self._saved:
                 await self._call("set_state", *copy.deepcopy(self._saved))
         if hasattr(self._env, "get_state") and hasattr(self._env, "set_state"):
             self._saved = [copy.deepcopy(await self._call("get_state"))]
+        self._generators.seed(seed)
         return read_reset(await self._call("reset", seed=seed))
 
     async def step(self, action: str) -> Outcome:
@@ -64,11 +64,14 @@ class EnvRunner:
 
 
 class _Generators:
-    """One episode's own copy of the global `random` and NumPy generators."""
+    """One env's own copy of the global `random` and NumPy generators."""
 
-    def __init__(self, seed: int) -> None:
-        self._python = random.Random(seed).getstate()
-        self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: np.random.BitGenerator = np.random.MT19937(0)
+
+    def seed(self, seed: int) -> None:
+        self.run(lambda: (random.seed(seed), np.random.seed(seed)))
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         self._swap()

@@ -8,7 +8,7 @@ import numpy as np
 from roll.records import Ids, common_prefix
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Pack:
     """The input of one forward pass.
 

@@ -33,7 +33,7 @@ class Block(NamedTuple):
     masks: dict[int | None, Tensor]  # by window: [queries, keys]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """What every layer's attention needs in one forward pass."""
 

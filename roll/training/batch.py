@@ -11,7 +11,7 @@ from roll.model.packing import Pack, make_packs
 from roll.records import Sample
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Microbatch:
     """One entry for each (sample, token): samples that share a token may want opposite things."""
 
