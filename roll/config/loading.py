@@ -105,7 +105,7 @@ def _apply(override: Override, config: DictConfig) -> None:
     if isinstance(section, DictConfig) and name in section.keys():  # noqa: SIM118
         del section[name]
     elif key not in Config.model_fields:
-        known = section if isinstance(section, DictConfig) else config
+        known = section if parent and isinstance(section, DictConfig) else Config.model_fields
         raise ConfigError(f"~{key} drops nothing. {suggest(name, map(str, known))}")
 
 

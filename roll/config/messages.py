@@ -1,6 +1,7 @@
 """Turns the schema's objections into messages that name the key and the fix."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
@@ -40,8 +41,9 @@ def _nearest_key(path: list[str]) -> str:
     keys = list(all_keys())
     siblings = [key[-1] for key in keys if list(key[:-1]) == parents]
     # A key under the wrong section is as common as a misspelt one.
-    if name not in siblings and (homes := [".".join(key) for key in keys if key[-1] == name]):
-        return f"Did you mean {' or '.join(homes)}?"
+    for meant in get_close_matches(name.lower(), {key[-1] for key in keys}, n=1, cutoff=0.8):
+        if meant not in siblings:
+            return f"Did you mean {' or '.join('.'.join(k) for k in keys if k[-1] == meant)}?"
     return f"{suggest(name, siblings)} Your own variables go under vars."
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
-    r"((api|access|secret|private|license)[_-]?key|[_-]key|(?<!eos_)(?<!bos_)(?<!pad_)token|secret"
+    r"((api|access|secret|private|license)[_-]?key|(?<!eos_)(?<!bos_)(?<!pad_)token|secret"
     r"|passw(or)?d|credentials?|authorization|auth)$",
     re.IGNORECASE,
 )

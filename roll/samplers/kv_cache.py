@@ -22,7 +22,6 @@ _INDEX_BYTES = 256  # what the prefix index spends on a token
 
 class Cache(Protocol):
     capacity: int  # distinct tokens that the contexts of one call may hold
-    computed: int  # tokens that have gone through the model
 
     def clear(self) -> None: ...
 
@@ -44,12 +43,10 @@ class TreeCache:
         model.set_attn_implementation(tree_attention.NAME)
         self._model = model
         self._windows = [attention_window(model, kind) for kind in layer_types(model)]
-        self.computed = 0
         self._allocate(1)
         self.last_hidden([(0,)])  # one token shows what a token costs
         tensors = [self._hidden, *(tensor for pair in self._store.values() for tensor in pair)]
         self._allocate(budget // (sum(tensor.nbytes for tensor in tensors) + _INDEX_BYTES))
-        self.computed = 0
 
     def clear(self) -> None:
         self._index = PrefixIndex(self.capacity)
@@ -91,7 +88,6 @@ class TreeCache:
             plan=plan,
         )
         self._hidden[plan.slots] = output.last_hidden_state[0]
-        self.computed += len(slots)
 
 
 def _batches(runs: list[Run]) -> Iterator[list[Run]]:
@@ -116,7 +112,6 @@ class NoCache:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.computed = 0
 
     def clear(self) -> None:
         pass
@@ -127,5 +122,4 @@ class NoCache:
         for pack in make_packs(contexts, _TOKENS_AT_ONCE, share=False):
             ends = [int(path[-1]) for path in pack.paths.values()]
             rows.update(zip(pack.paths, hidden_states(self._model, pack)[ends], strict=True))
-            self.computed += pack.size
         return torch.stack([rows[index] for index in range(len(contexts))])

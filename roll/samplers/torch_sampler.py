@@ -65,9 +65,6 @@ class TorchSampler:
         """What is cached changes the last bits, so each batch starts from nothing."""
         self._cache.clear()
 
-    def computed_tokens(self) -> int:
-        return self._cache.computed
-
     @torch.no_grad()
     def load_weights(self, bucket: dict[str, np.ndarray]) -> None:
         self._version = None

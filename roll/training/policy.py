@@ -43,8 +43,9 @@ class Policy(nn.Module):
 
     def values(self, hidden: Tensor, positions: Tensor) -> Tensor:
         assert self.value_head is not None
-        values = self.value_head(rms_norm(hidden, hidden.shape[-1:]))
-        return values.flatten().double().index_select(0, positions)
+        distinct, rows = positions.unique(return_inverse=True)
+        values = self.value_head(rms_norm(hidden.index_select(0, distinct), hidden.shape[-1:]))
+        return values.flatten().double().index_select(0, rows)
 
     def checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which also turns dropout on."""

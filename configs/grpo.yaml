@@ -1,0 +1,18 @@
+# The task of ppo.yaml with no critic: each episode is compared with the rest of its group.
+defaults:
+  - ppo
+  - _self_
+
+exp_name: grpo
+
+envs:
+  lake:
+    groups: 8
+
+rollout:
+  group_size: 64
+
+algo:
+  estimator: grpo
+  gamma: 1.0
+  whiten: false

@@ -1,0 +1,143 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from roll.algo.advantages import critic_inputs, estimate, grpo, rloo
+from roll.algo.losses import clipped_loss, entropy, kl_penalty
+from roll.algo.schedules import rate_factor
+from roll.config.schema import AlgoConfig, TrainerConfig
+from roll.records import Episode, Slot, Task, Turn
+
+
+def episode(rewards, group=0, env="e", end="terminated", next_prompt=None, prompt_length=1):
+    turns = tuple(
+        Turn(
+            observation="",
+            action="",
+            reward=reward,
+            keep=0,
+            prompt_ids=(t,) * prompt_length,
+            reply_ids=(9,),
+            logprobs=(-1.0,),
+            finish="stop",
+            version=0,
+        )
+        for t, reward in enumerate(rewards)
+    )
+    task = Task(split="train", step=1, slot=Slot(env, group, 0), seed=0)
+    return Episode(task=task, end=end, metrics={}, turns=turns, next_prompt=next_prompt)
+
+
+def advantages(episodes, values=None, **algo):
+    estimated = estimate(episodes, AlgoConfig(**algo), values or {})
+    return [[turn.advantage for turn in each.turns] for each in estimated]
+
+
+def test_grpo_divides_by_the_sample_deviation():
+    assert grpo([1, 0, 0, 0]) == approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+
+
+@pytest.mark.parametrize("compare", [grpo, rloo])
+@pytest.mark.parametrize("scores", [[0.7] * 7, [0.1] * 3, [1e9 + 0.1] * 11, [3.0]])
+def test_equal_rewards_give_exactly_zero(compare, scores):
+    assert compare(scores).tolist() == [0.0] * len(scores)
+
+
+def test_an_episode_has_one_vote_however_many_turns():
+    short, long = advantages([episode([1.0]), episode([0.0, 0.0, 0.0])])
+    assert short == approx([0.5 / np.std([1, 0], ddof=1)], abs=1e-5)
+    assert long == approx([-short[0]] * 3)
+
+
+@pytest.mark.parametrize("length", [1, 50])
+def test_gae_discounts_by_turn(length):
+    values = {(0,) * length: 0.5, (1,) * length: 0.25}
+    played = [episode([0.0, 1.0], prompt_length=length)]
+    [result] = advantages(played, values, estimator="gae", gamma=0.9, lam=0.8)
+    assert result == approx([0.265, 0.75])
+
+
+@pytest.mark.parametrize(
+    ("end", "next_prompt", "expected"), [("truncated", (7,), 0.22), ("terminated", None, -0.5)]
+)
+def test_gae_bootstraps_only_a_truncated_episode(end, next_prompt, expected):
+    played = [episode([0.0], end=end, next_prompt=next_prompt)]
+    values = dict(zip(critic_inputs(played), [0.5, 0.8], strict=False))
+    assert advantages(played, values, estimator="gae", gamma=0.9) == [approx([expected])]
+
+
+def test_whitening_leaves_the_critics_targets_alone():
+    algo = AlgoConfig(estimator="gae", gamma=0.9, lam=0.8, whiten=True)
+    [result] = estimate([episode([0.0, 1.0])], algo, {(0,): 0.5, (1,): 0.25})
+    assert [turn.value_target for turn in result.turns] == approx([0.765, 1.0])
+
+
+def test_failed_episodes_are_in_no_baseline():
+    played = [episode([5.0], end="error"), episode([1.0]), episode([9.0], end="timeout")]
+    assert advantages(played) == [[None], [0.0], [None]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_estimators_match_their_definitions(seed):
+    rng = random.Random(seed)
+    gamma, lam = rng.random(), rng.random()
+    values = {(t,): rng.gauss(0, 1) for t in range(6)}
+    keys = [(env, group) for env in "ab" for group in range(2) for _ in range(rng.randint(2, 5))]
+    rewards = [[rng.gauss(0, 3) for _ in range(rng.randint(1, 6))] for _ in keys]
+    played = [episode(r, group, env) for r, (env, group) in zip(rewards, keys, strict=True)]
+    got = {
+        name: advantages(played, values, estimator=name, gamma=gamma, lam=lam)
+        for name in ("grpo", "rloo", "reinforce", "gae")
+    }
+    for i, r in enumerate(rewards):
+        n = len(r)
+        group = [sum(other) for other, key in zip(rewards, keys, strict=True) if key == keys[i]]
+        v = [values[t,] for t in range(n)] + [0]
+        errors = [r[t] + gamma * v[t + 1] - v[t] for t in range(n)]
+        expected = {
+            "grpo": [(sum(r) - np.mean(group)) / (np.std(group, ddof=1) + 1e-6)] * n,
+            "rloo": [sum(r) - (sum(group) - sum(r)) / (len(group) - 1)] * n,
+            "reinforce": [sum(gamma**k * x for k, x in enumerate(r[t:])) for t in range(n)],
+            "gae": [
+                sum((gamma * lam) ** k * x for k, x in enumerate(errors[t:])) for t in range(n)
+            ],
+        }
+        for name in got:
+            assert got[name][i] == approx(expected[name]), name
+    white = np.concatenate(advantages(played, estimator="reinforce", whiten=True))
+    assert (white.mean(), white.std(ddof=1)) == approx((0, 1), abs=1e-5)
+
+
+def test_the_clip_has_separate_bounds():
+    logprobs = torch.tensor([2.0, 0.5, 2.0, 0.5]).log().requires_grad_()
+    signs = torch.tensor([1.0, -1.0, -1.0, 1.0])
+    losses, clipped = clipped_loss(logprobs, torch.zeros(4), signs, low=0.1, high=0.3)
+    losses.sum().backward()
+    assert losses.tolist() == approx([-1.3, 0.9, 2.0, -0.5])
+    assert clipped.tolist() == [True, True, False, False]
+    assert logprobs.grad.tolist() == approx([0, 0, 2.0, -0.5])
+
+
+def test_the_kl_estimate_averages_to_the_divergence():
+    p, q = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.3, 0.3, 0.4])
+    assert float(p @ kl_penalty(p.log(), q.log())) == approx(float(p @ (p / q).log()))
+
+
+def test_an_impossible_token_adds_no_entropy():
+    logits = torch.tensor([[0.0, 0.0, -torch.inf]], requires_grad=True)
+    value = entropy(logits.log_softmax(-1))
+    value.backward()
+    assert value.item() == approx(np.log(2))
+    assert logits.grad.isfinite().all()
+
+
+def test_schedules():
+    def rates(**settings):
+        return [rate_factor(TrainerConfig(**settings), step, 4) for step in (1, 2, 3, 4)]
+
+    assert rates() == [1, 1, 1, 1]
+    assert rates(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.5]
+    assert rates(schedule="cosine") == approx([1, 0.8536, 0.5, 0.1464], abs=1e-4)

@@ -1,0 +1,147 @@
+import hydra
+import pytest
+
+from roll import ConfigError, load_config
+from roll.config.secrets import Redactor
+
+MINIMAL = "model: {path: some/model}\nenvs:\n  lake:\n    type: frozen_lake\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(text, *overrides):
+        (tmp_path / "mine.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_config("mine", overrides)
+
+    return load
+
+
+def test_the_shipped_configs(load):
+    ppo, grpo = load_config("ppo"), load_config("grpo")
+    assert (ppo.algo.estimator, grpo.algo.estimator) == ("gae", "grpo")
+    assert ppo.cluster.remote_train and ppo.output_dir.startswith("outputs/ppo/2")
+    assert load_config("ppo", ["~cluster"]).cluster is None
+
+
+def test_a_file_needs_only_a_model_and_envs_and_takes_any_override(load):
+    assert load(MINIMAL, "~cluster").cluster is None
+    overrides = ["cluster.remote_env=false", "envs.lake.args.size=8", "+trainer.betas=[0.5,0.6]"]
+    config = load(MINIMAL, *overrides, "envs.two={type: frozen_lake}")
+    assert (config.cluster.remote_env, config.cluster.remote_train) == (False, True)
+    assert (config.envs["lake"].args, config.trainer.betas) == ({"size": 8}, (0.5, 0.6))
+    assert list(config.envs) == ["lake", "two"]
+
+
+def test_interpolation_reaches_defaults_and_vars(load):
+    text = MINIMAL + "    args: {size: '${envs.lake.groups}'}\nvars: {n: 3}\nseed: ${vars.n}\n"
+    config = load(text, "vars.n=5", "max_steps=${rollout.group_size}")
+    assert (config.seed, config.max_steps, config.envs["lake"].args) == (5, 8, {"size": 8})
+
+
+def test_defaults_lists_and_config_groups(load, tmp_path):
+    (tmp_path / "trainer").mkdir()
+    (tmp_path / "trainer/slow.yaml").write_text("lr: 0.1")
+    (tmp_path / "trainer/fast.yaml").write_text("lr: 0.2")
+    text = "defaults: [ppo, {trainer: slow}]\nseed: 4"
+    assert (load(text).algo.estimator, load(text).seed, load(text).trainer.lr) == ("gae", 4, 0.1)
+    assert load(text, "trainer=fast").trainer.lr == 0.2
+
+
+def test_it_loads_inside_another_hydra_app(tmp_path):
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert load_config("ppo").exp_name == "ppo"
+        assert hydra.compose(overrides=["+a=1"]) == {"a": 1}
+
+
+CLEAN = MINIMAL + "output_dir: out\ntrainer:\n  lr: 0.000003\nalgo:\n  estimator: rloo\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        "# My run\n---\n" + CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("0.000003", "3e-6"),
+        CLEAN.replace("0.000003", "'3E-6'"),
+        CLEAN.replace("rloo", "RLOO"),
+        CLEAN + "rollout:\nvars:\n",
+    ],
+)
+def test_a_file_as_people_save_it(load, text):
+    assert load(text) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        ("rollout: {gropu_size: 4}", "", "Did you mean group_size"),
+        ("", "rollout.gropu_size=4", "Did you mean group_size"),
+        ("", "gropu_size=4", r"Did you mean rollout\.group_size"),
+        ("", "lr=0.1", r"Did you mean trainer\.lr"),
+        ("", "envs.lake.Max_Turns=4", "Did you mean max_turns"),
+        ("", "~clustre", "Did you mean cluster"),
+        ("", "rollout.group_size=1", "group_size must be at least 2"),
+        ("", "rollout.temperature=0", r"rollout\.temperature.*greater than 0"),
+        ("", "trainer.lr=nan", "finite"),
+        ("", "max_steps=true", "max_steps"),
+        ("", "max_steps=2.5", "max_steps"),
+        ("", "rollout=3", "rollout needs `key: value` pairs"),
+        ("", "sampler.backend=vllm", "supports 'auto' or 'torch'"),
+        ("", "model.lora.rank=4", "not supported in this version"),
+        ("", "output_dir=s3://bucket/run", "local folder"),
+        ("", "envs.lake.groups=0", "nothing to train on"),
+        ("", "envs.lake.template='{observaton}'", "Did you mean observation"),
+        ("", "envs.lake.template='{observation.__class__}'", "is not a field"),
+        ("", "envs.lake.template='{history}'", "needs manager: step"),
+        ("", "seed=1,2", "override of seed"),
+        ("", "seed", "KEY=VALUE"),
+        ("", "~model", "model is required"),
+        ("seed: ${nothing}", "", "nothing"),
+        ("seed: ???", "", "seed"),
+        ("seed: 1\nseed: 2", "", "duplicate key seed"),
+        ("algo:\n\tgamma: 1", "", "line 6"),
+    ],
+)
+def test_a_mistake_is_named(load, text, override, message):
+    with pytest.raises(ConfigError, match=message):
+        load(MINIMAL + text, *[override] * bool(override))
+
+
+@pytest.mark.parametrize("text", ["", "- a\n- b", "words", MINIMAL.encode("utf-16")])
+def test_a_file_that_is_no_config(load, text):
+    with pytest.raises(ConfigError):
+        load(text)
+
+
+def test_a_missing_file_suggests_a_name():
+    with pytest.raises(ConfigError, match="Did you mean grpo"):
+        load_config("gpro")
+
+
+def test_a_config_error_shows_no_secret(load):
+    with pytest.raises(ConfigError) as error:
+        load(MINIMAL + "vars: {api_key: swordfish123}\nseed: ${vars.api_key}")
+    assert "seed" in str(error.value) and "swordfish" not in str(error.value)
+
+
+def test_secrets_are_found_by_name_by_form_and_by_value(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
+    secret = {
+        "apiKey": "abc",
+        "HF_TOKEN": "long-enough-to-trace",
+        "copy": ["x long-enough-to-trace", "from-the-environment"],
+        "url": "https://me:hunter2@host/path",
+        "plain": "sk-0123456789abcdefghij",
+    }
+    harmless = {"max_new_tokens": 5, "eos_token": "</s>", "text": "abc", "answer_key": "answer"}
+    assert Redactor(harmless)(harmless) == harmless
+    assert Redactor(secret)(secret) == {
+        "apiKey": "<hidden>",
+        "HF_TOKEN": "<hidden>",
+        "copy": ["x <hidden>", "<hidden>"],
+        "url": "https://me:<hidden>@host/path",
+        "plain": "<hidden>",
+    }

@@ -1,0 +1,74 @@
+"""A tiny model learns to repeat a cue that only an earlier turn showed."""
+
+from dataclasses import replace
+
+import pytest
+from tiny import make_model, read_metrics
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from roll import pipeline
+
+ESTIMATORS = ["gae", "grpo", "rloo", "reinforce"]
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory):
+    """With so few words, a random model finds the right one often enough."""
+    words = ["<end>", "<user>", "<assistant>", "a", "b", "which"]
+    core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "which"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = (
+        "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", chat_template=template
+    )
+    folder = tmp_path_factory.mktemp("student")
+    return make_model(folder, tokenizer=tokenizer, vocab_size=len(words), initializer_range=0.1)
+
+
+@pytest.fixture
+def success(train, student):
+    def run(estimator, **env):
+        recall = {"type": "toy_envs:Recall", "groups": 8, "eval_episodes": 200, "max_new_tokens": 1}
+        folder = train(
+            recall | env,
+            student,
+            max_steps=50,
+            eval={"every": 50},
+            rollout={"group_size": 8, "temperature": 1.0},
+            algo={"estimator": estimator, "whiten": True, "entropy_coef": 0.05},
+            trainer={"lr": 0.002},
+        )
+        first, *_, last = read_metrics(folder)
+        assert first["eval/success"] < 0.3
+        return last["eval/success"]
+
+    return run
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_it_learns(success, estimator):
+    assert success(estimator) > 0.9
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_it_fails_with_the_sign_flipped(success, estimator, monkeypatch):
+    def flipped(episodes, real=pipeline.to_samples):
+        return [
+            replace(sample, spans=tuple(replace(s, advantage=-s.advantage) for s in sample.spans))
+            for sample in real(episodes)
+        ]
+
+    monkeypatch.setattr(pipeline, "to_samples", flipped)
+    assert success(estimator) < 0.1
+
+
+def test_the_task_needs_the_earlier_turn(success):
+    assert 0.35 < success("grpo", manager="step", history=0) < 0.65
+
+
+def test_the_step_manager_learns_it_with_history(success):
+    assert success("grpo", manager="step", history=1) > 0.9

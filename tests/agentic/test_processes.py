@@ -1,0 +1,174 @@
+"""The command as users run it, in one process and on a real Ray."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from tiny import results, settings
+
+ROOT = Path(__file__).parents[2]
+TRAIN = [sys.executable, "-m", "roll", "train", "--config-name", "mine"]
+
+
+@pytest.fixture
+def start(llama, tmp_path):
+    """Starts a run in a folder that holds only a config and the user's env module."""
+    shutil.copy(Path(__file__).with_name("toy_envs.py"), tmp_path)
+    processes = []
+
+    def start(*overrides, env=None, command=TRAIN, variables=None, **streams):
+        config = settings(llama, env, output_dir="run", threads=2, algo={"estimator": "gae"})
+        (tmp_path / "mine.yaml").write_text(yaml.safe_dump(config))
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        processes.append(
+            subprocess.Popen(
+                [*command, *overrides],
+                cwd=tmp_path,
+                env=os.environ | (variables or {}),
+                text=True,
+                **pipes | streams,
+            )
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+
+
+def finish(process, status=0, typed=""):
+    out, err = process.communicate(typed, timeout=240)
+    assert process.returncode == status, err
+    return out + err
+
+
+def witness(folder, pause=0.0):
+    return {"type": "toy_envs:Witness", "args": {"folder": str(folder), "pause": pause}}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_every_placement_gives_the_same_run(start, tmp_path):
+    placements = {
+        "one": ["~cluster"],
+        "ray": ["cluster.env_workers=2"],
+        "mixed": ["cluster.remote_env=false", "cluster.remote_train=false"],
+        "opposite": ["cluster.remote_eval=false", "cluster.remote_storage=false"],
+    }
+    runs = []
+    for number, (name, overrides) in enumerate(placements.items()):
+        process = start(
+            *overrides,
+            f"output_dir={name}",
+            "system_envs.WITNESS=here",
+            env=witness(tmp_path),
+            variables={"PYTHONHASHSEED": str(number)},
+        )
+        finish(process)
+        runs.append(results(tmp_path / name))
+        assert runs[-1] == runs[0], name
+        pid, home, variable, imported_ray = (tmp_path / "seen").read_text().split()
+        assert (int(pid) == process.pid) == (name in ("one", "mixed"))
+        assert (home, variable) == (os.environ["HOME"], "here")
+        assert imported_ray == str(name != "one")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_path, stop):
+    home = tmp_path / "home"
+    home.mkdir()
+    variables = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    process = start(
+        "cluster.env_workers=1", "max_steps=9999", env=witness(tmp_path, 0.02), variables=variables
+    )
+    wait_for((tmp_path / "run/episodes/train-000001.jsonl").exists)
+    driver = psutil.Process(process.pid)
+    children = driver.children(recursive=True)
+
+    # The dashboard process is the one that would ask the metadata services.
+    daemons = driver.children()
+    assert any("dashboard.py" in " ".join(daemon.cmdline()) for daemon in daemons)
+    for given in (daemon.environ() for daemon in daemons):
+        assert Path(given["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
+        assert given["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == given["RAY_USAGE_STATS_ENABLED"] == "0"
+    sockets = [s for each in [driver, *children] if alive(each) for s in each.net_connections()]
+    addresses = {end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+    (tmp_path / "closed").unlink()  # left by the evaluation
+    process.send_signal(stop)
+    finish(process, status=1 if stop == signal.SIGTERM else -stop)
+    wait_for(lambda: not any(map(alive, children)))
+    assert (tmp_path / "closed").exists() == (stop == signal.SIGTERM)
+    assert not list(home.glob("*ray*"))
+
+
+def test_an_error_in_an_actor_is_one_message(start):
+    output = finish(start("cluster.remote_env=false", "sampler.cache_gb=1e-6"), status=2)
+    assert "error: sampler.cache_gb" in output and "Traceback" not in output
+
+
+def test_the_example_script_and_a_usage_error(start, tmp_path):
+    script = [sys.executable, ROOT / "examples/start_agentic_pipeline.py"]
+    words = ["seed=1", "--config_path", ".", "--config_name", "mine", "rollout.gropu_size=2"]
+    output = finish(start(*words, command=script), status=2)
+    assert output.count("\n") == 1 and "group_size" in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_failed_run_exits_with_its_cause(start):
+    env = {"type": "toy_envs:Faulty", "args": {"fault": "boom", "every": 1}}
+    assert "cause: ValueError: boom" in finish(start(env=env), status=1)
+
+
+def test_pdb_opens_in_an_env_and_q_quits(start):
+    output = finish(start(env={"type": "toy_envs:Debugged"}), status=1, typed="p self.text\nq\n")
+    assert "(Pdb) 'Row'" in output and output.count("(Pdb)") == 2
+
+
+def test_a_terminal_gets_a_live_bar(start):
+    ours, theirs = pty.openpty()
+    process = start(stdout=theirs, variables={"TERM": "xterm", "COLUMNS": "100"})
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):  # how Linux says that the other side has closed
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    assert process.wait() == 0
+    [bar, *_] = [line for line in screen.decode().split("\r") if "step 1/2" in line]
+    assert all(part in bar for part in ("━", "reward", "success", "left"))
+
+
+def test_a_built_wheel_trains_a_shipped_config_from_any_folder(start, llama, tmp_path):
+    def run(*words):
+        subprocess.run([sys.executable, "-m", *words], check=True, capture_output=True)
+
+    run("build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
+    site = tmp_path / "site"
+    run("pip", "install", "--no-deps", "--target", site, *tmp_path.glob("dist/*.whl"))
+    (site / "roll/configs/ppo.yaml").open("a").write("vars: {source: the wheel}\n")
+    small = [f"model.path={llama}", "max_steps=1", "envs.lake.groups=1", "~cluster"]
+    command = [site / "bin/roll", "train", "--config-name", "grpo"]
+    finish(start(*small, command=command, variables={"PYTHONPATH": str(site)}))
+    [config] = tmp_path.glob("outputs/grpo/*/config.yaml")
+    assert "the wheel" in config.read_text()

@@ -1,0 +1,194 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from pytest import approx
+from tiny import FAMILIES, make_config
+from transformers import AutoModelForCausalLM
+
+from roll.algo.samples import minibatches
+from roll.model import forward
+from roll.records import Sample, Span
+from roll.training.trainer import Trainer
+
+
+def sample(ids, *spans, group=0):
+    """Each span is (start, length, advantage)."""
+    made = [
+        Span(start=s, logprobs=(0.0,) * n, advantage=a, value_target=a / 2) for s, n, a in spans
+    ]
+    return Sample(group=("env", group), ids=tuple(ids), spans=tuple(made))
+
+
+def branching_samples(seed):
+    rng = random.Random(seed)
+    sequences = [[rng.randrange(250) for _ in range(9)]]
+    for _ in range(8):
+        parent = rng.choice(sequences)
+        tail = [rng.randrange(250) for _ in range(rng.randint(7, 9))]
+        sequences.append(parent[: rng.randint(0, len(parent))] + tail)
+    sequences += [sequences[1], sequences[2][:-1]]  # shared tokens with other advantages
+    return [
+        sample(ids, (1, 2, rng.gauss(0, 1)), (4, len(ids) - 4, rng.gauss(0, 1)), group=i % 3)
+        for i, ids in enumerate(sequences)
+    ]
+
+
+def make_trainer(model_dir, algo=None, **trainer):
+    trainer = {"max_grad_norm": 1e9} | trainer
+    return Trainer(make_config(model_dir, algo=algo or {}, trainer=trainer), model_dir)
+
+
+def flat(parameters, part=lambda p: p.detach()):
+    return torch.cat([part(parameter).flatten() for parameter in parameters])
+
+
+def gradient(trainer, samples):
+    """What reaches the optimiser. Weights after Adam would hide a wrong scale."""
+    seen = []
+    hook = trainer.engine._optimizer.register_step_pre_hook(
+        lambda *_: seen.append(flat(trainer.policy.parameters(), lambda p: p.grad))
+    )
+    trainer.update(samples, 1)
+    hook.remove()
+    return seen[0]
+
+
+def disturb(trainer):
+    """Moves the policy off its reference, and the value head off zero."""
+    torch.manual_seed(1)
+    for parameter in trainer.policy.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return trainer
+
+
+def plain_gradient(model_dir, policy, samples):
+    """The whole loss written out, one sample at a time, on transformers' own forward pass."""
+    first = AutoModelForCausalLM.from_pretrained(model_dir)
+    tokens = sum(len(span.logprobs) for s in samples for span in s.spans)
+    turns = sum(len(s.spans) for s in samples)
+    for each in samples:
+        ids = torch.tensor([each.ids])
+        output = policy.model(ids, output_hidden_states=True, use_cache=False)
+        logprobs = (output.logits[0] / 0.7).log_softmax(-1)
+        reference = (first(ids).logits[0].detach() / 0.7).log_softmax(-1)
+        loss = 0
+        for span in each.spans:
+            for at in range(span.start, span.start + len(span.logprobs)):
+                row, token = logprobs[at - 1], each.ids[at]
+                gap = reference[at - 1, token] - row[token]
+                entropy, kl = -(row.exp() * row).sum(), gap.exp() - gap - 1
+                loss += (-span.advantage * row[token] - 0.1 * entropy + 0.3 * kl) / tokens
+            hidden = output.hidden_states[-1][0, span.start - 1]
+            value = policy.value_head(hidden / hidden.square().mean().sqrt())[0]
+            loss += 0.5 * (value - span.value_target) ** 2 / turns
+        loss.backward()
+    return flat(policy.parameters(), lambda p: p.grad)
+
+
+EVERY_TERM = {"estimator": "gae", "entropy_coef": 0.1, "kl_coef": 0.3}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_and_unpacked_gradients_agree(model_of, family, seed):
+    folder, samples = model_of(family), branching_samples(seed)
+    expected = plain_gradient(folder, disturb(make_trainer(folder, EVERY_TERM)).policy, samples)
+    layouts = [{"pack_tokens": n} for n in (1, 23, 40, 2048)]
+    layouts += [{"share_prefixes": False, "pack_tokens": n} for n in (1, 60)]
+    layouts += [{"gradient_checkpointing": True}]
+    for layout in layouts:
+        got = gradient(disturb(make_trainer(folder, EVERY_TERM, **layout)), samples)
+        assert (got - expected).norm() / expected.norm() < 1e-5, layout
+
+
+def test_chunks_of_the_output_layer_give_the_same_gradient(llama, monkeypatch):
+    samples = branching_samples(2)
+    whole = gradient(make_trainer(llama, EVERY_TERM), samples)
+    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 1500)
+    trainer, rows = make_trainer(llama, EVERY_TERM), []
+    trainer.policy.model.lm_head.register_forward_hook(lambda _, x, y: rows.append(len(y)))
+    assert (gradient(trainer, samples) - whole).norm() / whole.norm() < 1e-5
+    assert max(rows) == 4
+
+
+@pytest.mark.parametrize(("checkpointing", "passes"), [(False, 1), (True, 2)])
+def test_gradient_checkpointing_computes_layers_again(llama, checkpointing, passes):
+    trainer, calls = make_trainer(llama, gradient_checkpointing=checkpointing), []
+    trainer.policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    trainer.update(branching_samples(0), 1)
+    assert len(calls) == passes
+
+
+@pytest.mark.parametrize("layout", [{}, {"pack_tokens": 1}, {"share_prefixes": False}])
+def test_the_loss_is_a_mean_over_tokens(llama, layout):
+    samples = [sample([5, 6], (1, 1, -4.0)), sample([5, 7, 8, 9], (1, 3, 0.0))]
+    assert make_trainer(llama, **layout).update(samples, 1)["policy/loss"] == approx(1.0)
+
+
+def test_shared_tokens_are_computed_once(llama):
+    samples = [sample([5, 6, 7, last], (3, 1, 1.0)) for last in range(10)]
+    shared = make_trainer(llama).update(samples, 1)
+    plain = make_trainer(llama, share_prefixes=False).update(samples, 1)
+    assert (shared["tokens/total"], shared["tokens/computed"]) == (40, 3)
+    assert (plain["tokens/total"], plain["tokens/computed"]) == (40, 40)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, -torch.inf])
+def test_untrained_positions_never_reach_the_loss(llama, poison):
+    samples = [sample([5, 6, 7, 8, 9], (3, 1, 1.0)), sample([5, 6], (1, 1, -2.0))]
+    clean = make_trainer(llama, EVERY_TERM, share_prefixes=False)
+    dirty = make_trainer(llama, EVERY_TERM, share_prefixes=False)
+    used = torch.tensor([[0, 0, 1, 0, 0], [1, 0, 0, 0, 0]], dtype=torch.bool)[..., None]
+    dirty.policy.model.model.norm.register_forward_hook(lambda _, x, y: y.where(used, poison))
+    assert dirty.update(samples, 1) == clean.update(samples, 1)
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied(llama):
+    trainer = make_trainer(llama)
+    before = flat(trainer.policy.parameters())
+    metrics = trainer.update([sample([5, 6], (1, 1, float("inf")))], 1)
+    assert metrics["policy/skipped_updates"] == 1
+    assert torch.equal(flat(trainer.policy.parameters()), before)
+    samples = branching_samples(0)
+    assert trainer.update(samples, 1) == make_trainer(llama).update(samples, 1)
+
+
+def test_the_norm_is_reported_before_clipping(llama):
+    samples = branching_samples(0)
+    free = gradient(make_trainer(llama), samples).norm()
+    assert gradient(make_trainer(llama, max_grad_norm=0.01), samples).norm() == approx(0.01, 1e-3)
+    assert make_trainer(llama, max_grad_norm=0.01).update(samples, 1)["policy/grad_norm"] == approx(
+        float(free), 1e-4
+    )
+
+
+def test_later_optimiser_steps_clip_against_the_weights_before_the_update(llama):
+    trainer, steps = make_trainer(llama, {"epochs": 2, "minibatches": 3}), []
+    trainer.engine._optimizer.register_step_pre_hook(lambda *_: steps.append(1))
+    assert trainer.update(branching_samples(0), 1)["policy/clip_fraction"] > 0.1
+    assert len(steps) == 6
+
+
+def test_the_kl_reference_stays_the_first_model(llama):
+    trainer, samples = make_trainer(llama, {"kl_coef": 0.1}), branching_samples(0)
+    assert trainer.update(samples, 1)["policy/kl"] == approx(0, abs=1e-9)
+    assert trainer.update(samples, 2)["policy/kl"] > 0.01
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 20])
+def test_minibatches_hold_each_sample_once(count):
+    samples = [replace(s, group=("env", i // 3)) for i, s in enumerate(branching_samples(0))]
+    parts = minibatches(samples, count, 0)
+    assert sorted(i for part in parts for i in part) == list(range(len(samples)))
+    assert len(parts) == min(count, len(samples))
+
+
+def test_values_are_read_where_they_are_trained(llama):
+    trainer = disturb(make_trainer(llama, {"estimator": "gae"}, pack_tokens=20))
+    samples = branching_samples(0)
+    turns = [(s.ids[: span.start], span.value_target) for s in samples for span in s.spans]
+    errors = torch.tensor(trainer.values([state for state, _ in turns]))
+    errors -= torch.tensor([target for _, target in turns])
+    assert trainer.update(samples, 1)["critic/loss"] == approx(float(errors.square().mean()), 1e-5)

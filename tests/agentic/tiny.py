@@ -1,0 +1,115 @@
+"""Tiny models and configs, and a plain transformers pass to check results against."""
+
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from roll.config.schema import Config
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = ["system", "user", "assistant", "ab", "Left", "Down", "Right", "Up", "Row 0, column 1"]
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 4},
+    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": {"sliding_window": 4, "final_logit_softcapping": 3.0},
+    "granite": {"logits_scaling": 2.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},  # no mask isolates a convolution
+}
+
+
+def make_tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", **named):
+    """Byte-level BPE with real merges, so that one text has several spellings in ids."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=list(dict.fromkeys([eos, "<|endoftext|>", *special])),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(CORPUS, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=template, **named
+    )
+
+
+def make_model(folder, family="llama", tokenizer=None, **settings):
+    """Its output is far from uniform, and wider than its tokenizer."""
+    tokenizer = tokenizer or make_tokenizer()
+    shape = {
+        "vocab_size": len(tokenizer) + 40,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "initializer_range": 0.2,
+        "attention_dropout": 0.3,  # must never take effect
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+    }
+    config = AutoConfig.for_model(family, **shape | FAMILIES.get(family, {}) | settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def settings(model_dir, env=None, **sections):
+    toy = {
+        "type": "toy_envs:Chatter",
+        "groups": 2,
+        "eval_episodes": 3,
+        "max_turns": 3,
+        "max_new_tokens": 5,
+    }
+    return {
+        "model": {"path": model_dir},
+        "envs": {"toy": toy | (env or {})},
+        "max_steps": 2,
+        "threads": 1,
+        "track_with": [],
+        **sections,
+        "rollout": {"group_size": 3, "temperature": 0.7} | sections.get("rollout", {}),
+        "trainer": {"lr": 0.02} | sections.get("trainer", {}),
+    }
+
+
+def make_config(model_dir, env=None, **sections):
+    return Config.model_validate(settings(model_dir, env, **sections))
+
+
+@torch.no_grad()
+def plain_logprobs(model, prompt, reply, temperature):
+    """One unpadded pass through transformers, with none of our code."""
+    logits = model(torch.tensor([[*prompt, *reply]]), use_cache=False).logits[0]
+    logprobs = torch.log_softmax(logits[len(prompt) - 1 : -1] / temperature, dim=-1)
+    return [float(logprobs[i, token]) for i, token in enumerate(reply)]
+
+
+def whole_prompts(episode):
+    context = []
+    for turn in episode["turns"]:
+        prompt = context[: turn["keep"]] + turn["prompt_ids"]
+        yield prompt, turn
+        context = prompt + turn["reply_ids"]
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def results(run):
+    """The bytes of a run's episodes and weights."""
+    files = [*Path(run, "episodes").iterdir(), Path(run, "model", "model.safetensors")]
+    return {file.name: file.read_bytes() for file in files}

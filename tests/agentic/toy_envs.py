@@ -1,0 +1,141 @@
+"""Envs as users write them."""
+
+import asyncio
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+class Chatter:
+    """Episodes of uneven length, with rewards that depend on the reply."""
+
+    def __init__(self, text="Row"):
+        self.text = text
+
+    def reset(self, seed):
+        self.left = 2 + seed % 2
+        return f"{self.text} {seed % 1000}", {"env_instruction": "Talk."}
+
+    def step(self, action):
+        self.left -= 1
+        reward = sum(action.encode()) % 7 / 3 - 0.4
+        info = {"metrics": {"success": reward > 0, "left": self.left}}
+        return f"column {len(action)}", reward, self.left == 0, False, info
+
+
+class Script:
+    """Plays back its observations, then ends as told."""
+
+    def __init__(self, observations, end="terminated"):
+        self.observations, self.end = observations, end
+
+    def reset(self, seed):
+        self.turn = 0
+        return self.observations[0], {}
+
+    def step(self, action):
+        self.turn += 1
+        last = self.turn == len(self.observations)
+        observation = "the end" if last else self.observations[self.turn]
+        ending = self.end if last else None
+        return observation, 0.25, ending == "terminated", ending == "truncated", {}
+
+
+class Global:
+    """Uses the global generators without seeding them, and remembers past episodes."""
+
+    def __init__(self):
+        self.episodes = 0
+
+    def reset(self, seed):
+        self.episodes += 1
+        return f"{self.episodes} {self._draw()}", {}
+
+    def step(self, action):
+        return self._draw(), len(action) / 3, False, False, {}
+
+    def _draw(self):
+        return f"{random.randrange(1000)} {np.random.randint(1000)}"
+
+
+class AsyncGlobal(Global):
+    async def step(self, action):
+        await asyncio.sleep(os.urandom(1)[0] / 1e5)
+        return super().step(action)
+
+
+class Faulty(Chatter):
+    """Fails at its second turn, on every `every`-th seed. Its state counts its episodes."""
+
+    def __init__(self, fault, every=4, **unused):
+        super().__init__()
+        self.fault, self.every, self.episodes = fault, every, 0
+
+    def get_state(self):
+        return self.episodes
+
+    def set_state(self, state):
+        self.episodes = state
+
+    def reset(self, seed):
+        self.episodes += 1
+        self.seed, self.turn = seed, 0
+        super().reset(seed)
+        return str(self.episodes), {}
+
+    async def step(self, action):
+        self.turn += 1
+        if self.seed % self.every or self.turn == 1:
+            return super().step(action)
+        if self.fault == "hang":
+            await asyncio.sleep(3600)
+        if self.fault == "exit":
+            sys.exit(0)
+        wrong = {"nan": ("", float("nan"), True, False, {}), "shape": ("", 1.0, True, {})}
+        if self.fault not in wrong:
+            raise ValueError(self.fault)
+        return wrong[self.fault]
+
+
+class Witness(Chatter):
+    """Reports where it runs, and leaves a file when it is closed."""
+
+    def __init__(self, folder, pause=0.0):
+        super().__init__()
+        self.folder, self.pause = Path(folder), pause
+
+    def step(self, action):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # raises off the main thread
+        facts = [os.getpid(), os.environ["HOME"], os.environ.get("WITNESS"), "ray" in sys.modules]
+        (self.folder / "seen").write_text(" ".join(map(str, facts)))
+        time.sleep(self.pause)
+        return super().step(action)
+
+    def close(self):
+        (self.folder / "closed").touch()
+
+
+class Debugged(Chatter):
+    def step(self, action):
+        breakpoint()
+        return super().step(action)
+
+
+class Recall:
+    """Shows a cue once. The second reply is rewarded for matching it, so chance is one half."""
+
+    def reset(self, seed):
+        self.cue, self.asked = random.choice("ab"), False
+        return self.cue, {}
+
+    def step(self, action):
+        if not self.asked:
+            self.asked = True
+            return "which", 0.0, False, False, {}
+        right = action.strip() == self.cue
+        return "", float(right), True, False, {"metrics": {"success": right}}
