@@ -171,7 +171,7 @@ class Config(Section):
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     checkpoint: CheckpointConfig | None = None
     cluster: ClusterConfig | None = None
-    track_with: list[Literal["tensorboard"]] = Field(default_factory=lambda: ["tensorboard"])
+    track_with: list[Literal["tensorboard"]] = ["tensorboard"]
     system_envs: dict[Annotated[str, Field(pattern="^[^=]+$")], str] = Field(default_factory=dict)
     profiler_output_dir: None = None
     vars: dict[str, Any] = Field(default_factory=dict)

@@ -36,7 +36,8 @@ def _find_class(type: str) -> Any:
     module_name, colon, name = BUILT_IN.get(type, type).partition(":")
     if not colon:
         raise ConfigError(
-            f"{type} is not a built-in env. {suggest(type, BUILT_IN)} Name your own as module:Class."
+            f"{type} is not a built-in env. {suggest(type, BUILT_IN)} "
+            "Name your own as module:Class."
         )
     if os.getcwd() not in sys.path:  # last, so that a stray file hides no installed package
         sys.path.append(os.getcwd())

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from roll.envs.protocol import Outcome, read_reset, read_step
 from roll.envs.registry import make_env
@@ -97,7 +98,7 @@ class _Generators:
                 resume, value = steps.throw, error
 
     def _swap(self) -> None:
-        python, numpy = random.getstate(), np.random.get_bit_generator()
+        python, numpy = random.getstate(), get_bit_generator()
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)
+        set_bit_generator(self._numpy)
         self._python, self._numpy = python, numpy

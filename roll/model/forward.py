@@ -23,7 +23,7 @@ def hidden_states(model: Any, pack: Pack) -> Tensor:
         # Only models with several kinds of layer take a mask for each.
         inputs["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
         inputs["position_ids"] = depth[None]
-    return model.base_model(**inputs).last_hidden_state.flatten(0, 1)
+    return model.get_decoder()(**inputs).last_hidden_state.flatten(0, 1)
 
 
 def _tree_mask(depth: Tensor, subtree_end: Tensor, window: int | None) -> Tensor:

@@ -15,9 +15,10 @@ def load_model(model_dir: str, threads: int | None) -> Any:
     if threads:
         torch.set_num_threads(threads)
     transformers_logging.disable_progress_bar()
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         model_dir, dtype=torch.float32, output_loading_info=True
     )
+    model, report = loaded
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise ConfigError(f"model.path: the weights lack {', '.join(sorted(missing)[:10])}")
     return model.eval()  # in the trainer too: dropout would part it from the sampler

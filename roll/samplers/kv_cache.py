@@ -81,7 +81,7 @@ class TreeCache:
             store=self._store,
             capacity=self.capacity,
         )
-        output = self._model.base_model(
+        output = self._model.get_decoder()(
             input_ids=torch.tensor([[token for run in runs for token in run.tokens]]),
             position_ids=torch.from_numpy(depths)[None],
             use_cache=False,
@@ -118,7 +118,7 @@ class NoCache:
 
     @torch.no_grad()
     def last_hidden(self, contexts: list[Ids]) -> Tensor:
-        rows = {}
+        rows: dict[int, Tensor] = {}
         for pack in make_packs(contexts, _TOKENS_AT_ONCE, share=False):
             ends = [int(path[-1]) for path in pack.paths.values()]
             rows.update(zip(pack.paths, hidden_states(self._model, pack)[ends], strict=True))

@@ -40,7 +40,7 @@ def success(train, student):
             eval={"every": 50},
             rollout={"group_size": 8, "temperature": 1.0},
             algo={"estimator": estimator, "whiten": True, "entropy_coef": 0.05},
-            trainer={"lr": 0.002},
+            trainer={"lr": 0.002, "schedule": "linear"},
         )
         first, *_, last = read_metrics(folder)
         assert first["eval/success"] < 0.3

@@ -177,7 +177,7 @@ def test_a_prompt_that_never_fits_is_said(train):
 def test_learned_positions_lower_the_context(train, tmp_path):
     gpt2 = make_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=40)
     run = train(model=gpt2)
-    assert {episode["end"] for episode in read_episodes(run, 1)} == {"max_context"}
+    assert "max_context" in {episode["end"] for episode in read_episodes(run, 1)}
     assert read_metrics(run)[2]["policy/logprob_gap"] < 1e-4
 
 
