@@ -1,6 +1,7 @@
 """Holds envs, and the episodes in progress on them."""
 
 import asyncio
+from bdb import BdbQuit
 from functools import partial
 from typing import NamedTuple
 
@@ -69,6 +70,10 @@ class EnvWorker:
         generate = partial(self._park, task.slot)
         try:
             return await Player(self._config, self._chat, env, task, generate).play()
+        except BdbQuit:
+            for playing in self._live - {asyncio.current_task()}:
+                playing.cancel()  # or each would stop at the same breakpoint
+            raise
         finally:
             if not training:
                 await env.close()

@@ -1,7 +1,14 @@
+import re
+from functools import reduce
+from pathlib import Path
+
 import hydra
 import pytest
+from omegaconf import OmegaConf
 
 from roll import ConfigError, load_config
+from roll.config.messages import all_keys
+from roll.config.schema import Config
 from roll.config.secrets import Redactor
 
 MINIMAL = "model: {path: some/model}\nenvs:\n  lake:\n    type: frozen_lake\n"
@@ -145,3 +152,16 @@ def test_secrets_are_found_by_name_by_form_and_by_value(monkeypatch):
         "url": "https://me:<hidden>@host/path",
         "plain": "<hidden>",
     }
+
+
+def test_the_docs_list_every_key_with_its_default():
+    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| `?(.+?)`? \|", page, re.MULTILINE))
+    paths = list(all_keys())
+    leaves = [p for p in paths if not any(len(q) > len(p) and q[: len(p)] == p for q in paths)]
+    assert sorted(documented) == sorted(".".join(path) for path in leaves)
+    required = {"model": {"path": "required"}, "envs": {"NAME": {"type": "required"}}}
+    defaults = Config(**required, cluster={}, checkpoint={}).model_dump(mode="json")
+    for key, text in documented.items():
+        written = OmegaConf.to_container(OmegaConf.create(f"value: {text}"))["value"]
+        assert written == reduce(dict.get, key.split("."), defaults), key

@@ -1,0 +1,67 @@
+"""Trains the shipped configs unchanged on several seeds; prints a table and draws the curves."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+
+def measure(config: str, seed: int, folder: Path) -> dict[str, float]:
+    """Wall time from command to exit, and the peak memory of all the run's processes."""
+    command = ["train", "--config-name", config, f"seed={seed}", f"output_dir={folder}"]
+    start, peak = time.monotonic(), 0
+    with psutil.Popen([sys.executable, "-m", "roll", *command], stdout=subprocess.DEVNULL) as run:
+        while run.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                # PSS counts a page that several processes share once.
+                processes = [run, *run.children(recursive=True)]
+                peak = max(peak, sum(process.memory_full_info().pss for process in processes))
+            time.sleep(3)
+    if run.returncode:
+        sys.exit(f"{config} failed on seed {seed}")
+    return {"seconds": time.monotonic() - start, "gigabytes": peak / 1e9}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ppo", type=int, nargs="*", default=[0, 1, 2, 3, 4], metavar="SEED")
+    parser.add_argument("--grpo", type=int, nargs="*", default=[0, 1], metavar="SEED")
+    parser.add_argument("--runs", type=Path, default=ROOT / "outputs" / f"curves-{time.time():.0f}")
+    args = parser.parse_args()
+
+    figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+    print("| Config | Seed | Success before | Success after | Time | Peak memory |")
+    print("|---|---|---|---|---|---|")
+    for axis, config in zip(axes, ("ppo", "grpo"), strict=True):
+        for seed in getattr(args, config):
+            folder = args.runs / f"{config}-{seed}"
+            cost = measure(config, seed, folder)
+            lines = [json.loads(x) for x in (folder / "metrics.jsonl").read_text().splitlines()]
+            print(
+                f"| `{config}` | {seed} | {lines[0]['eval/success']:.0%} "
+                f"| {lines[-1]['eval/success']:.0%} | {cost['seconds']:.0f} s "
+                f"| {cost['gigabytes']:.1f} GB |",
+                flush=True,
+            )
+            # Batch n is sampled by the weights after n - 1 steps.
+            train = [(x["step"] - 1, 100 * x["train/success"]) for x in lines[1:]]
+            tests = [(x["step"], 100 * x["eval/success"]) for x in lines if "eval/success" in x]
+            [curve] = axis.plot(*zip(*train, strict=True), linewidth=1.2, label=f"seed {seed}")
+            axis.plot(*zip(*tests, strict=True), "o", markersize=4, color=curve.get_color())
+        axis.set(title=config, xlabel="steps trained")
+        axis.grid(alpha=0.3)
+        axis.legend(frameon=False)
+    axes[0].set_ylabel("success, % (lines: training, dots: evaluation)", fontsize=9)
+    figure.savefig(ROOT / "docs" / "learning-curves.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
