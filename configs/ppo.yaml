@@ -1,7 +1,7 @@
 # SmolLM2 learns to cross the standard 4x4 FrozenLake, on a CPU, in a few minutes.
 exp_name: ppo
 seed: 0
-max_steps: 45
+max_steps: 36
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -22,17 +22,20 @@ rollout:
   group_size: 8
 
 eval:
-  every: 5
+  every: 12
 
 algo:
   estimator: gae
   gamma: 0.95
-  lam: 0.95
+  lam: 1.0  # the critic stays rough here, so it serves as a baseline and nothing leans on it
   whiten: true
-  entropy_coef: 0.02
+  entropy_coef: 0.04
+  value_coef: 0.25
 
 trainer:
   lr: 2.0e-5
+  value_lr: 2.0e-4
+  betas: [0.8, 0.99]
 
 cluster:
   remote_train: true

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -24,13 +25,15 @@ log = logging.getLogger(__name__)
 _ONE_PROCESS = ClusterConfig(
     remote_train=False, remote_eval=False, remote_env=False, remote_storage=False
 )
+# torch's threads spin while they wait, which on shared cores slows a run many times over.
+_DEFAULT_ENVS = {"GOMP_SPINCOUNT": "5000"}
 _SECONDS_TO_CLOSE = 10
 
 
 def train(config: Config) -> str:
     """Runs the training that `config` describes, and returns the run folder."""
     with ExitStack() as stack:
-        stack.enter_context(environment(config.system_envs))
+        stack.enter_context(environment({**_DEFAULT_ENVS, **os.environ, **config.system_envs}))
         display = Display(config.max_steps)
         stack.enter_context(logging_to(display, config, "%(message)s"))
         folder = check_unused(config)

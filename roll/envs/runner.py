@@ -3,17 +3,12 @@
 import asyncio
 import copy
 import inspect
-import random
-import types
-from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from numpy.random.mtrand import get_bit_generator, set_bit_generator
-
+from roll.envs.generators import OwnGenerators, SharedGenerators
 from roll.envs.protocol import Outcome, read_reset, read_step
-from roll.envs.registry import make_env
+from roll.envs.registry import BUILT_IN, make_env
 
 
 class EnvTimeout(Exception):
@@ -27,7 +22,7 @@ class EnvRunner:
         self._type, self._args, self._timeout = type, args, timeout
         self._env: Any = None
         self._saved: list[Any] = []  # the state before the last episode, if the env has one
-        self._generators = _Generators()
+        self._generators = SharedGenerators() if type in BUILT_IN else OwnGenerators()
 
     async def reset(self, seed: int) -> Outcome:
         if self._env is None:
@@ -62,43 +57,3 @@ class EnvRunner:
             if deadline.expired():
                 raise EnvTimeout(f"{method} took more than {self._timeout:g} s") from None
             raise
-
-
-class _Generators:
-    """One env's own copy of the global `random` and NumPy generators."""
-
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy: np.random.BitGenerator = np.random.MT19937(0)
-
-    def seed(self, seed: int) -> None:
-        self.run(lambda: (random.seed(seed), np.random.seed(seed)))
-
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._swap()
-        try:
-            return function(*args)
-        finally:
-            self._swap()
-
-    @types.coroutine
-    def drive(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
-        """Awaits it, swapping the generators out whenever it lets other episodes run."""
-        steps = awaitable.__await__()
-        resume: Any = steps.send
-        value = None
-        while True:
-            try:
-                waiting_for = self.run(resume, value)
-            except StopIteration as done:
-                return done.value
-            try:
-                resume, value = steps.send, (yield waiting_for)
-            except BaseException as error:
-                resume, value = steps.throw, error
-
-    def _swap(self) -> None:
-        python, numpy = random.getstate(), get_bit_generator()
-        random.setstate(self._python)
-        set_bit_generator(self._numpy)
-        self._python, self._numpy = python, numpy

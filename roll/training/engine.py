@@ -33,5 +33,5 @@ class TorchEngine:
             for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
                 group["lr"] = rate * rate_factor
             self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._optimizer.zero_grad(set_to_none=False)  # new memory each step is 10% slower
         return norm

@@ -47,12 +47,12 @@ class Trainer:
             for epoch in range(algo.epochs)
             for chosen in minibatches(samples, algo.minibatches, config.seed, step, epoch)
         ]
-        # With a single optimiser step, its own forward pass gives the old log-probs.
-        old = _logprobs(self.policy, batch) if len(plan) > 1 else None
+        # The first optimiser step fills in its own old log-probs; the rest are needed before it.
+        old = _logprobs(self.policy, batch, sorted(set(range(len(samples))) - set(plan[0])))
         reference = _logprobs(self._reference, batch) if self._reference else None
         results, norms = [], []
-        for chosen in plan:
-            results.append(self._accumulate(batch, chosen, old, reference))
+        for number, chosen in enumerate(plan):
+            results.append(self._accumulate(batch, chosen, old, reference, first=number == 0))
             norms.append(self.engine.step(factor))
         return {name: fmean(result[name] for result in results) for name in results[0]} | {
             "policy/logprob_gap": max(result["policy/logprob_gap"] for result in results),
@@ -65,7 +65,7 @@ class Trainer:
         }
 
     def _accumulate(
-        self, batch: Batch, chosen: list[int], old: Tensor | None, reference: Tensor | None
+        self, batch: Batch, chosen: list[int], old: Tensor, reference: Tensor | None, first: bool
     ) -> dict[str, float]:
         """Adds up one optimiser step's gradient. Its denominators don't depend on the packs."""
         algo = self._config.algo
@@ -75,7 +75,9 @@ class Trainer:
         computed, gap = 0, 0.0
         for part in batch.microbatches(chosen):
             logprobs, entropies, values = self.policy(part)
-            before = logprobs.detach() if old is None else old[part.index]
+            if first:
+                old[part.index] = logprobs.detach()
+            before = old[part.index]
             losses, clipped = clipped_loss(
                 logprobs, before, part.advantages, algo.clip_low, algo.clip_high
             )
@@ -146,8 +148,9 @@ class Trainer:
 
 
 @torch.no_grad()
-def _logprobs(policy: Policy, batch: Batch) -> Tensor:
+def _logprobs(policy: Policy, batch: Batch, chosen: list[int] | None = None) -> Tensor:
+    """One for each trained token of the batch, and 0 for those of samples not chosen."""
     logprobs = torch.zeros(int(batch.trained.sum()), dtype=torch.float64)
-    for part in batch.microbatches():
+    for part in batch.microbatches(chosen):
         logprobs[part.index] = policy(part).logprobs
     return logprobs

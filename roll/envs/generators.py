@@ -1,0 +1,57 @@
+"""Gives an env its own copy of the global `random` and NumPy generators, so that runs repeat."""
+
+import random
+import types
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
+
+import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+
+class SharedGenerators:
+    """Leaves them alone. For built-in envs, which don't use them: a swap costs more than a step."""
+
+    def seed(self, seed: int) -> None:
+        pass
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    @types.coroutine
+    def drive(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Awaits it, with each stretch between two waits inside `run`."""
+        steps = awaitable.__await__()
+        resume: Any = steps.send
+        value = None
+        while True:
+            try:
+                waiting_for = self.run(resume, value)
+            except StopIteration as done:
+                return done.value
+            try:
+                resume, value = steps.send, (yield waiting_for)
+            except BaseException as error:
+                resume, value = steps.throw, error
+
+
+class OwnGenerators(SharedGenerators):
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: np.random.BitGenerator = np.random.MT19937(0)
+
+    def seed(self, seed: int) -> None:
+        self.run(lambda: (random.seed(seed), np.random.seed(seed)))
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._swap()
+        try:
+            return function(*args)
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python, numpy = random.getstate(), get_bit_generator()
+        random.setstate(self._python)
+        set_bit_generator(self._numpy)
+        self._python, self._numpy = python, numpy
