@@ -49,7 +49,7 @@ def _train(name: str | Path, overrides: list[str]) -> int:
     from roll.config.secrets import Redactor
 
     # A scheduler's SIGTERM gets the same orderly stop as Ctrl-C.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     redact = Redactor({})
     try:
         config = roll.load_config(name, overrides)

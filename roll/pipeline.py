@@ -28,7 +28,7 @@ class Pipeline:
     samplers: list[Handle]
     trainer: Handle
     store: Handle
-    report: Callable[[int, Metrics], None]
+    reporters: list[Callable[[int, Metrics], None]]
 
     async def run(self, model_dir: Path) -> None:
         await self.sync(version=0)
@@ -70,6 +70,8 @@ class Pipeline:
         metrics = await self.trainer.call("update", samples, step)
         if metrics["policy/skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so it was not applied", step)
+        if (gap := metrics["policy/logprob_gap"]) > _LARGEST_GAP:
+            log.warning("Step %d: the sampler's and trainer's log-probs differ by %.3g", step, gap)
         return metrics
 
     async def sync(self, version: int) -> None:
@@ -92,9 +94,16 @@ class Pipeline:
         report_failures(episodes, self.config.rollout.max_error_rate)
         return summarise(split, episodes)
 
+    def report(self, step: int, metrics: Metrics) -> None:
+        for reporter in self.reporters:
+            reporter(step, metrics)
+
     async def warm_up(self) -> None:
         """Makes a model family that our caching or packing gets wrong fail now, and loudly."""
-        if not (samples := to_samples(await self.collector.collect("warmup", 0))):
+        episodes = await self.collector.collect("warmup", 0)
+        report_failures(episodes, max_error_rate=1)
+        if not (samples := to_samples(episodes)):
+            log.warning("The warm-up got no episode, so it has checked nothing")
             return
         for part, gap in (await self.trainer.call("rehearse", samples)).items():
             log.debug("Warm-up: the %s's log-probs are within %.1e of transformers'", part, gap)

@@ -56,6 +56,7 @@ def estimate(
     critic: dict[int, list[float]] = {}
     targets: dict[int, np.ndarray] = {}
     advantages: dict[int, np.ndarray] = {}
+    alone: set[int] = set()  # with no one to be compared with, these stay at 0
     if algo.estimator == "gae":
         for i, episode in played.items():
             critic[i] = [values[prompt] for prompt in episode.prompts()]
@@ -68,12 +69,13 @@ def estimate(
         groups = defaultdict(list)
         for i, episode in played.items():
             groups[episode.task.slot[:2]].append(i)
+        alone = {members[0] for members in groups.values() if len(members) == 1}
         compare = {"grpo": grpo, "rloo": rloo}[algo.estimator]
         for members in groups.values():  # one vote an episode, however many turns it has
             for i, score in zip(members, compare([played[i].reward for i in members]), strict=True):
                 advantages[i] = np.full(len(rewards[i]), score)
     if algo.whiten:
-        advantages = _whiten(advantages)
+        advantages |= _whiten({i: row for i, row in advantages.items() if i not in alone})
 
     estimated = list(episodes)
     for i, episode in played.items():

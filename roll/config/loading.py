@@ -1,6 +1,7 @@
 """From a YAML file and Hydra overrides to a checked config."""
 
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from roll.config.messages import explain
+from roll.config.messages import all_keys, explain
 from roll.config.schema import ClusterConfig, Config, EnvConfig
 from roll.config.secrets import Redactor
 from roll.errors import ConfigError, suggest
@@ -24,6 +25,7 @@ from roll.errors import ConfigError, suggest
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a clone has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_NAMES = ("exp_name", "output_dir", "model.path")  # where 1.10 must not be read as 1.1
 
 
 def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -38,7 +40,8 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
                 _apply(override, config)
         values = _resolve(config)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        raise ConfigError(Redactor({})(f"{file}: {str(error).strip()}")) from None
+        cause = str(error).strip() or type(error).__name__
+        raise ConfigError(Redactor({})(f"{file}: {cause}")) from None
     try:
         return Config.model_validate(values)
     except ValidationError as error:
@@ -46,21 +49,21 @@ def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Conf
 
 
 def _find(name: Path) -> Path:
-    if name.suffix == ".yml" or name.with_name(f"{name.name or '_'}.yml").is_file():
-        raise ConfigError(f"{name}: Hydra reads only .yaml files, so rename this .yml file")
+    if name.suffix != ".yaml" and name.suffix.lower() in (".yaml", ".yml"):
+        raise ConfigError(f"{name}: Hydra reads only files that end in .yaml, so rename it")
     file = name if name.suffix == ".yaml" else Path(f"{name}.yaml")
     candidates = [folder / file for folder in (Path.cwd(), Path.cwd() / "configs", SHIPPED)]
     for candidate in candidates:
         if candidate.is_file():
             return candidate
     folders = dict.fromkeys(candidate.parent for candidate in candidates)
-    known = {path.stem for folder in folders for path in folder.glob("*.yaml")}
-    hint = suggest(file.stem, known) if known else ""
+    known = {path.name for folder in folders for path in folder.glob("*.y*ml")}
+    hint = suggest(file.name, known) if known else ""
     raise ConfigError(f"There is no {file.name} in {' or '.join(map(str, folders))}. {hint}")
 
 
 def _parse(text: str) -> Override:
-    key = text.partition("=")[0]  # the value may be a secret, so messages leave it out
+    key = re.split(r"[=:\s]", text)[0]  # the value may be a secret, so messages leave it out
     try:
         override = OverridesParser.create().parse_override(text)
     except HydraException:
@@ -76,7 +79,7 @@ def _parse(text: str) -> Override:
 def _chooses_a_file(override: Override, folder: Path) -> bool:
     """Whether it selects from a Hydra config group, such as envs=lake for envs/lake.yaml."""
     group = folder / override.key_or_group
-    return any(group.glob("*.yaml")) and not isinstance(override.value(), dict)
+    return any(group.glob("*.yaml")) and isinstance(override.value(), str | list)
 
 
 def _compose(file: Path, choices: list[Override]) -> DictConfig:
@@ -98,13 +101,16 @@ def _compose(file: Path, choices: list[Override]) -> DictConfig:
 def _apply(override: Override, config: DictConfig) -> None:
     key = override.key_or_group
     if not override.is_delete():
-        OmegaConf.update(config, key, override.value())
+        value: Any = override.value()
+        if key in _NAMES and isinstance(value, int | float):
+            value = str(override.input_line).partition("=")[2]
+        OmegaConf.update(config, key, value)
         return
     parent, _, name = key.rpartition(".")
     section = OmegaConf.select(config, parent)
     if isinstance(section, DictConfig) and name in section.keys():  # noqa: SIM118
         del section[name]
-    elif key not in Config.model_fields:
+    elif tuple(key.split(".")) not in all_keys():  # else it is at its default already
         known = section if parent and isinstance(section, DictConfig) else Config.model_fields
         raise ConfigError(f"~{key} drops nothing. {suggest(name, map(str, known))}")
 

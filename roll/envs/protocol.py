@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 Message = dict[str, Any]
 Observation = str | list[Message]
 
@@ -25,15 +23,21 @@ class Outcome:
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    system: str | None = None
     instruction: str = ""
     tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 def read_reset(result: Any) -> Outcome:
     observation, info = _unpack(result, "reset", "observation", "info")
+    observation, system = _observation(observation), None
+    # A system message holds for the episode, also after its first turn has left the window.
+    if not isinstance(observation, str) and observation[1:] and observation[0]["role"] == "system":
+        system = observation.pop(0)["content"]
     return Outcome(
-        observation=_observation(observation),
+        observation=observation,
         metrics=_metrics(info),
+        system=system,
         instruction=str(info.get("env_instruction") or ""),
         tools=list(info.get("tools") or []),
     )
@@ -60,9 +64,9 @@ def as_text(observation: Observation) -> str:
 
 def _unpack(result: Any, method: str, *names: str) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != len(names):
-        raise ProtocolError(f"{method} must return ({', '.join(names)}), not {result!r:.200}")
+        raise ProtocolError(f"{method} must return ({', '.join(names)}), not {_describe(result)}")
     if not isinstance(result[-1], Mapping):
-        raise ProtocolError(f"{method} must return a dict as its info, not {result[-1]!r:.200}")
+        raise ProtocolError(f"{method} must return a dict as its info, not {_describe(result[-1])}")
     return tuple(result)
 
 
@@ -76,7 +80,7 @@ def _observation(value: Any) -> Observation:
             return [dict(message) for message in value]  # the env may change its own later
     raise ProtocolError(
         "an observation must be text, or a list of chat messages with text for their content, "
-        f"not {value!r:.200}"
+        f"not {_describe(value)}"
     )
 
 
@@ -90,6 +94,16 @@ def _metrics(info: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _number(value: Any, what: str) -> float:
-    if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-        raise ProtocolError(f"{what} must be a finite number, not {value!r:.200}")
+    if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
+        value = value.item()
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ProtocolError(f"{what} must be a finite number, not {_describe(value)}")
     return float(value)
+
+
+def _describe(value: Any) -> str:
+    """Without its text, which may be huge or hold a secret."""
+    if isinstance(value, tuple | list):
+        kinds = ", ".join(type(item).__name__ for item in value[:8])
+        return f"a {type(value).__name__} of ({kinds})"
+    return repr(value) if value is None or isinstance(value, Real) else f"a {type(value).__name__}"

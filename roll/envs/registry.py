@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from roll.config.schema import EnvConfig
 from roll.errors import ConfigError, suggest
 
 BUILT_IN = {"frozen_lake": "roll.envs.frozen_lake:FrozenLake"}
@@ -16,9 +17,23 @@ def make_env(type: str, /, **args: Any) -> Any:
     return _find_class(type)(**args)
 
 
-def check_env(type: str, args: dict[str, Any]) -> None:
-    """Raises ConfigError if the env doesn't exist or doesn't take these arguments."""
-    signature = inspect.signature(_find_class(type))
+def check_envs(envs: dict[str, EnvConfig]) -> None:
+    """Raises ConfigError if an env doesn't exist or doesn't take its arguments."""
+    for name, env in envs.items():
+        try:
+            if env.groups:
+                _check(env.type, env.args)
+            _check(env.type, env.args | env.eval_args)
+        except ConfigError as error:
+            raise ConfigError(f"envs.{name}: {error}") from None
+
+
+def _check(type: str, args: dict[str, Any]) -> None:
+    cls = _find_class(type)
+    forwards = hasattr(cls, "__getattr__") or not inspect.isclass(cls)  # a wrapper or a factory
+    if not forwards and not (hasattr(cls, "reset") and hasattr(cls, "step")):
+        raise ConfigError(f"{type} needs a reset and a step method")
+    signature = inspect.signature(cls)
     if all(p.kind is not p.VAR_KEYWORD for p in signature.parameters.values()):
         for name in args.keys() - signature.parameters.keys():
             raise ConfigError(
@@ -39,6 +54,8 @@ def _find_class(type: str) -> Any:
             f"{type} is not a built-in env. {suggest(type, BUILT_IN)} "
             "Name your own as module:Class."
         )
+    if module_name in ("gym", "gem", "agent") and not os.path.exists(f"{module_name}.py"):
+        raise ConfigError(f"{module_name}: envs are not supported in this version")
     if os.getcwd() not in sys.path:  # last, so that a stray file hides no installed package
         sys.path.append(os.getcwd())
     try:
@@ -49,6 +66,9 @@ def _find_class(type: str) -> Any:
             "The module must be installed or in the current folder, and named without .py."
         ) from None
     if not callable(getattr(module, name, None)):
+        mine = os.path.abspath(f"{module_name}.py")
+        if os.path.exists(mine) and getattr(module, "__file__", None) != mine:
+            raise ConfigError(f"The installed module {module_name} hides {mine}; rename the file")
         classes = [name for name, _ in inspect.getmembers(module, inspect.isclass)]
-        raise ConfigError(f"{module.__file__} has no class {name}. {suggest(name, classes)}")
+        raise ConfigError(f"{module_name} has no class {name}. {suggest(name, classes)}")
     return getattr(module, name)

@@ -1,18 +1,16 @@
 """Owns one env object: builds it, calls it, and replaces it after a failure."""
 
-import asyncio
 import copy
 import inspect
-from contextlib import suppress
+import logging
 from typing import Any
 
 from roll.envs.generators import OwnGenerators, SharedGenerators
+from roll.envs.loops import deadline, outside_loop
 from roll.envs.protocol import Outcome, read_reset, read_step
 from roll.envs.registry import BUILT_IN, make_env
 
-
-class EnvTimeout(Exception):
-    """An env's method passed its deadline."""
+log = logging.getLogger(__name__)
 
 
 class EnvRunner:
@@ -28,7 +26,8 @@ class EnvRunner:
         if self._env is None:
             self._generators.seed(seed)
             args = copy.deepcopy(self._args)
-            self._env = self._generators.run(lambda: make_env(self._type, **args))
+            with outside_loop():
+                self._env = self._generators.run(lambda: make_env(self._type, **args))
             if self._saved:
                 await self._call("set_state", *copy.deepcopy(self._saved))
         if hasattr(self._env, "get_state") and hasattr(self._env, "set_state"):
@@ -41,19 +40,17 @@ class EnvRunner:
 
     async def close(self) -> None:
         """Drops the env. A later `reset` builds a new one, from the saved state."""
-        if hasattr(self._env, "close"):
-            with suppress(Exception):  # a broken env often can't close either
+        try:
+            if hasattr(self._env, "close"):
                 await self._call("close")
+        except Exception as error:  # a broken env often can't close either
+            log.warning("Closing %s raised %s", self._type, type(error).__name__)
         self._env = None
 
     async def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        result = self._generators.run(lambda: getattr(self._env, method)(*args, **kwargs))
+        with outside_loop():
+            result = self._generators.run(lambda: getattr(self._env, method)(*args, **kwargs))
         if not inspect.isawaitable(result):
             return result
-        try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                return await self._generators.drive(result)
-        except TimeoutError:
-            if deadline.expired():
-                raise EnvTimeout(f"{method} took more than {self._timeout:g} s") from None
-            raise
+        async with deadline(self._timeout, method):
+            return await self._generators.drive(result)

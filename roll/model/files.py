@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 
 from roll.errors import ConfigError
 
@@ -29,6 +30,13 @@ def fetch_model(path: str) -> str:
             f"model.path: {path} needs a config.json and safetensors weights, "
             "as save_pretrained writes them."
         )
+    for file in folder.glob("*.safetensors"):
+        try:
+            safe_open(file, "numpy")
+        except SafetensorError as error:
+            raise ConfigError(
+                f"model.path: {file} is damaged, or a Git LFS pointer ({error}). Download it again."
+            ) from None
     return str(folder.absolute())
 
 

@@ -16,11 +16,15 @@ def load_model(model_dir: str, threads: int | None) -> Any:
         torch.set_num_threads(threads)
     transformers_logging.disable_progress_bar()
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        model_dir, dtype=torch.float32, output_loading_info=True
+        model_dir, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
     )
     model, report = loaded
-    if missing := report["missing_keys"]:  # transformers would fill them with random numbers
-        raise ConfigError(f"model.path: the weights lack {', '.join(sorted(missing)[:10])}")
+    # transformers fills these with random numbers.
+    if wrong := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):
+        raise ConfigError(
+            f"model.path: the weights lack {', '.join(wrong[:10])} "
+            "in the shape that config.json gives"
+        )
     return model.eval()  # in the trainer too: dropout would part it from the sampler
 
 

@@ -62,19 +62,19 @@ class Chat:
         self.stop_ids = frozenset(ends - {None})
 
         # A group, and often a whole batch, repeats the same conversations.
-        self._pieces = lru_cache(maxsize=256)(self._pieces_uncached)
+        self._last_piece = lru_cache(maxsize=256)(self._encode_last_piece)
 
-    def prompt(self, messages: list[Message], replies: list[Reply], tools: Tools) -> Ids:
-        """The ids of a conversation in which each REPLY stands for the next of `replies`."""
-        ids, *seams = self._pieces(json.dumps([messages, tools]), None)
-        for reply, seam in zip(replies, seams, strict=True):
-            ids += self._join(reply, seam)
-        return ids
+    def open(self, messages: list[Message], tools: Tools) -> Ids:
+        """The prompt of a conversation with no reply yet."""
+        return self._last_piece(json.dumps([messages, tools]))
 
     def extend(self, prompt: Ids, reply: Reply, messages: list[Message], tools: Tools) -> Ids:
-        """The last prompt, its reply, then whatever follows the last REPLY in `messages`."""
-        [seam] = self._pieces(json.dumps([messages, tools]), -1)
-        return prompt + self._join(reply, seam)
+        """A prompt, its reply, then whatever follows the last REPLY in `messages`."""
+        seam = self._last_piece(json.dumps([messages, tools]))
+        # The model may have written the template's end of turn itself. A space may precede it.
+        if reply.finish == "stop" and reply.ids[-1] in seam[:2]:
+            seam = seam[seam.index(reply.ids[-1]) + 1 :]
+        return prompt + reply.ids + seam
 
     def decode(self, reply: Reply) -> str:
         ids = reply.ids[:-1] if reply.finish == "stop" else reply.ids
@@ -82,21 +82,15 @@ class Chat:
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
-    def _join(self, reply: Reply, seam: Ids) -> Ids:
-        """Leaves the template's end of turn out where the model wrote it itself."""
-        if reply.finish == "stop" and reply.ids[-1] in seam[:2]:  # a space may stand before it
-            seam = seam[seam.index(reply.ids[-1]) + 1 :]
-        return reply.ids + seam
-
-    def _pieces_uncached(self, conversation: str, start: int | None) -> list[Ids]:
-        """The ids before, between and after the replies, from piece `start` on."""
+    def _encode_last_piece(self, conversation: str) -> Ids:
         messages, tools = json.loads(conversation)
         if not self._keeps_system:
             messages = _fold_system(messages)
         messages = [m if m == REPLY else self._escape(m) for m in messages]
-        first, *seams = self._render(messages, tools=self._escape(tools)).split(_MARKER)
-        texts = [first] + [_BREAK + seam for seam in seams]
-        return [self._encode(text) for text in texts[start:]]
+        _, marker, piece = self._render(messages, tools=self._escape(tools)).rpartition(_MARKER)
+        if REPLY in messages and not marker:
+            raise TemplateError("The chat template left the last reply out")
+        return self._encode(_BREAK + piece if marker else piece)
 
     def _escape(self, value: Any) -> Any:
         """Breaks each control token after its first character, so that it is encoded as text."""

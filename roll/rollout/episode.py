@@ -1,5 +1,6 @@
 """The one episode loop, under every env manager."""
 
+import asyncio
 import traceback
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable
@@ -7,8 +8,9 @@ from dataclasses import replace
 from statistics import fmean
 
 from roll.config.schema import Config
+from roll.envs.loops import EnvTimeout
 from roll.envs.protocol import as_text
-from roll.envs.runner import EnvRunner, EnvTimeout
+from roll.envs.runner import EnvRunner
 from roll.records import End, Episode, Ids, Reply, Request, Task, Turn, common_prefix
 from roll.rollout.chat import Chat
 from roll.rollout.managers import MANAGERS, Exchange
@@ -36,7 +38,9 @@ class Player:
             end = await self._loop()
         except BdbQuit:  # the user quit pdb
             raise
-        except (Exception, SystemExit) as failure:
+        except (Exception, SystemExit, asyncio.CancelledError) as failure:
+            if (task := asyncio.current_task()) and task.cancelling():  # the run is stopping
+                raise
             end = "timeout" if isinstance(failure, EnvTimeout) else "error"
             error = traceback.format_exc()
             await self.env.close()
@@ -61,7 +65,7 @@ class Player:
                 return "max_context"
             reply = await self.generate(self._request(prompt, number))
             action = self.chat.decode(reply)
-            manager.past.append(Exchange(number, outcome.observation, prompt, reply, action))
+            manager.past.append(Exchange(outcome.observation, prompt, reply, action))
             keep = common_prefix(context, prompt)
             context = prompt + reply.ids
             # Recorded before the step, so that an action on which the env fails is on file.

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import yaml
+from omegaconf import OmegaConf
 
 from roll.config.schema import Config
 from roll.config.secrets import Redactor
@@ -23,17 +25,30 @@ def check_unused(config: Config) -> Path:
                 f"output_dir: {folder} already holds {name}. This version can't continue a run "
                 "and overwrites nothing, so choose another folder."
             )
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ConfigError(f"output_dir: {existing} is not a folder that you can write to")
     return folder
 
 
 def create_run_folder(folder: Path, config: Config) -> None:
     values = config.model_dump(mode="json")
+    text = OmegaConf.to_yaml(_escape(Redactor(values)(values)))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "config.yaml").open("x", encoding="utf-8") as file:  # one of two runs wins
-            yaml.safe_dump(Redactor(values)(values), file, sort_keys=False, allow_unicode=True)
+            file.write(text)
     except OSError as error:
         raise ConfigError(f"output_dir: can't start a run in {folder}: {error}") from None
+
+
+def _escape(value: Any) -> Any:
+    """Keeps a literal ${ from being resolved when the saved config is loaded."""
+    if isinstance(value, dict):
+        return {key: _escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 @contextmanager

@@ -46,6 +46,9 @@ class TorchSampler:
     def generate(self, requests: dict[Any, Request]) -> dict[Any, Reply]:
         if self._version is None:
             raise RunError("The sampler has no complete weights yet")
+        largest = max(max(request.prompt) for request in requests.values())
+        if largest >= self._model.get_input_embeddings().num_embeddings:
+            raise RunError(f"The model has no token {largest}. Is this its own tokenizer?")
         drafts = {key: _Draft(request) for key, request in requests.items()}
         for live in self._waves(list(drafts.values())):
             while live:

@@ -80,6 +80,11 @@ def test_failed_episodes_are_in_no_baseline():
     assert advantages(played) == [[None], [0.0], [None]]
 
 
+def test_an_episode_left_alone_stays_at_zero_under_whitening():
+    played = [episode([1.0]), episode([0.0, 0.0, 0.0]), episode([3.0], group=1)]
+    assert advantages(played, whiten=True)[2] == [0.0]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_estimators_match_their_definitions(seed):
     rng = random.Random(seed)

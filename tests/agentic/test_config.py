@@ -134,24 +134,51 @@ def test_a_config_error_shows_no_secret(load):
     assert "seed" in str(error.value) and "swordfish" not in str(error.value)
 
 
-def test_secrets_are_found_by_name_by_form_and_by_value(monkeypatch):
-    monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
-    secret = {
-        "apiKey": "abc",
-        "HF_TOKEN": "long-enough-to-trace",
-        "copy": ["x long-enough-to-trace", "from-the-environment"],
-        "url": "https://me:hunter2@host/path",
-        "plain": "sk-0123456789abcdefghij",
+KEY = "a1b2c3d4e5f6a1b2c3d4e5f6a1b2c3d4"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *({name: KEY} for name in ["apiKey", "OPENAI_KEY", "DB_PASS", "api_key_judge", "HF_TOKEN"]),
+        {"api_keys": [KEY]},
+        {"credentials": {"judge": KEY}},
+        {"token": KEY, "copy": [f"x {KEY} y"]},
+        {"url": f"https://me:p@{KEY}@host/path"},
+        {"url": f"https://host/v1?api_key={KEY}"},
+        {"header": f"Bearer {KEY}"},
+        {"plain": f"sk-{KEY}"},
+        {"plain": f"from-the-environment-{KEY[::-1]}"},
+    ],
+)
+def test_secrets_are_found_by_name_by_form_and_by_value(config, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", f"from-the-environment-{KEY[::-1]}")
+    written = str(Redactor(config)(config))
+    assert "<hidden>" in written and KEY not in written and KEY[::-1] not in written
+
+
+def test_harmless_values_are_kept():
+    config = {
+        "path": "/models/hf_SmolLM2-135M-Instruct",
+        "stop_token": "</answer>",
+        "max_token": 512,
+        "secret": 42,
+        "answer_key": "solution",
+        "contact": "mailto:bob@example.com",
+        "envs": {"password": {"type": "games:Guess"}},
     }
-    harmless = {"max_new_tokens": 5, "eos_token": "</s>", "text": "abc", "answer_key": "answer"}
-    assert Redactor(harmless)(harmless) == harmless
-    assert Redactor(secret)(secret) == {
-        "apiKey": "<hidden>",
-        "HF_TOKEN": "<hidden>",
-        "copy": ["x <hidden>", "<hidden>"],
-        "url": "https://me:<hidden>@host/path",
-        "plain": "<hidden>",
-    }
+    assert Redactor(config)(config) == config
+
+
+def test_a_name_that_looks_like_a_number_stays_as_typed(load):
+    config = load(MINIMAL, "exp_name=1.10", "output_dir=20261225_1430")
+    assert (config.exp_name, config.output_dir) == ("1.10", "20261225_1430")
+
+
+def test_a_section_can_be_dropped_beside_a_folder_of_its_name(load, tmp_path):
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster/big.yaml").write_text("env_workers: 9")
+    assert load(MINIMAL + "cluster: {}", "~cluster", "~trainer.lr").cluster is None
 
 
 def test_the_docs_list_every_key_with_its_default():

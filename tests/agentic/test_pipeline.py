@@ -1,5 +1,6 @@
 """Whole runs in one process."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -144,7 +145,7 @@ def test_the_schedule_counts_pipeline_steps(train, turns):
     assert rates == approx([n / 10_000 for n in range(10, 0, -1)])
 
 
-@pytest.mark.parametrize("fault", ["boom", "nan", "shape", "exit", "hang"])
+@pytest.mark.parametrize("fault", ["boom", "nan", "shape", "exit", "cancel", "hang"])
 def test_a_failed_episode_is_recorded_and_not_trained(train, fault):
     env = {"type": "toy_envs:Faulty", "args": {"fault": fault}, "groups": 4, "timeout": 0.2}
     run = train(env, eval={"every": 0}, debug=False)
@@ -195,13 +196,44 @@ def test_a_used_folder_is_left_alone(train, llama):
     assert results(run) == before
 
 
-def test_a_model_with_a_missing_tensor_is_refused(train, llama, tmp_path):
+@pytest.mark.parametrize("damage", ["missing", "shape", "cut"])
+def test_damaged_weights_are_refused_and_use_up_no_folder(train, llama, tmp_path, damage):
     folder = shutil.copytree(llama, tmp_path / "damaged")
-    tensors = load_file(f"{llama}/model.safetensors")
-    del tensors["model.norm.weight"]
-    save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(ConfigError, match=r"lack model\.norm\.weight"):
+    file, tensors = folder / "model.safetensors", load_file(f"{llama}/model.safetensors")
+    norm = tensors.pop("model.norm.weight")
+    save_file(tensors | ({"model.norm.weight": norm[:5]} if damage == "shape" else {}), file)
+    if damage == "cut":
+        file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ConfigError, match="is damaged" if damage == "cut" else r"lack model\.norm"):
         train(model=str(folder))
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_foreign_tokenizer_is_named(train, model_of):
+    with pytest.raises(RunError, match="its own tokenizer"):
+        train(model=model_of("llama", vocab_size=50))
+
+
+def test_envs_may_block_and_bring_their_own_event_loops(train):
+    async def notebook():
+        return train({"type": "toy_envs:Blocking", "timeout": 0.3}, eval={"every": 0})
+
+    assert {episode["end"] for episode in read_episodes(asyncio.run(notebook()), 1)} == {
+        "terminated"
+    }
+
+
+def test_a_skipped_warm_up_and_a_later_gap_are_said(train, model_of, monkeypatch):
+    monkeypatch.setattr(forward, "attention_window", lambda *_: None)
+    env = {"type": "toy_envs:Faulty", "args": {"fault": "boom", "every": 2**40}}
+    log = Path(train(env, model_of("mistral")), "log.txt").read_text()
+    assert "warmup-0-toy-0-0 failed" in log and "checked nothing" in log
+    assert "Step 1: the sampler's and trainer's log-probs differ" in log
+
+
+def test_the_saved_config_loads_again(train):
+    texts = {"a": "${HOME}", "b": "\\${x} é", "c": "1e-6", "d": "no"}
+    assert roll.load_config(f"{train(vars=texts, max_steps=0)}/config.yaml").vars == texts
 
 
 @pytest.mark.parametrize(
@@ -210,6 +242,9 @@ def test_a_model_with_a_missing_tensor_is_refused(train, llama, tmp_path):
         ({"type": "frozenlake"}, None, "Did you mean frozen_lake"),
         ({"type": "no_such_module:Env"}, None, "current folder"),
         ({"type": "toy_envs:Chater"}, None, "Did you mean Chatter"),
+        ({"type": "time:Env"}, None, "time has no class Env"),
+        ({"type": "pathlib:Path"}, None, "needs a reset and a step"),
+        ({"type": "gym:FrozenLake-v1"}, None, "not supported in this version"),
         ({"args": {"txet": "a"}}, None, "Did you mean text"),
         ({"type": "toy_envs:Script"}, None, "observations"),
         ({"type": "frozen_lake", "eval_args": {"size": 5}}, None, "size 4 or 8"),

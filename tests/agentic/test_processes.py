@@ -123,6 +123,14 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_pat
     assert not list(home.glob("*ray*"))
 
 
+def test_sigterm_stops_a_run_that_is_stuck_in_an_env(start, tmp_path):
+    process = start(env=witness(tmp_path, pause=3600))
+    wait_for((tmp_path / "seen").exists)
+    process.terminate()
+    assert "Traceback" not in finish(process, status=1)
+    assert (tmp_path / "closed").exists()
+
+
 def test_an_error_in_an_actor_is_one_message(start):
     output = finish(start("cluster.remote_env=false", "sampler.cache_gb=1e-6"), status=2)
     assert "error: sampler.cache_gb" in output and "Traceback" not in output

@@ -69,6 +69,22 @@ class AsyncGlobal(Global):
         return super().step(action)
 
 
+class Blocking(Chatter):
+    """Holds the thread while it starts, and runs an event loop of its own in `step`."""
+
+    def __init__(self):
+        super().__init__()
+        time.sleep(0.15)
+
+    async def reset(self, seed):
+        await asyncio.sleep(0.001)
+        return super().reset(seed)
+
+    def step(self, action):
+        observation, reward, *rest = asyncio.run(asyncio.sleep(0, super().step(action)))
+        return observation, np.array(reward), *rest
+
+
 class Faulty(Chatter):
     """Fails at its second turn, on every `every`-th seed. Its state counts its episodes."""
 
@@ -94,6 +110,8 @@ class Faulty(Chatter):
             return super().step(action)
         if self.fault == "hang":
             await asyncio.sleep(3600)
+        if self.fault == "cancel":
+            raise asyncio.CancelledError
         if self.fault == "exit":
             sys.exit(0)
         wrong = {"nan": ("", float("nan"), True, False, {}), "shape": ("", 1.0, True, {})}

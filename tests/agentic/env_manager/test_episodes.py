@@ -23,6 +23,7 @@ from roll.rollout.env_worker import EnvWorker
 TEMPLATES = {
     "qwen2_5": (None, "<|im_end|>"),
     "qwen3": (None, "<|im_end|>"),
+    "qwen3_thinking_2507": (None, "<|im_end|>"),
     "llama3": ("<|begin_of_text|>", "<|eot_id|>"),
     "llama3_2": ("<|begin_of_text|>", "<|eot_id|>"),
     "gemma": ("<bos>", "<end_of_turn>"),
@@ -128,7 +129,7 @@ def test_a_template_that_reads_the_date_gives_the_same_prompt_tomorrow(tmp_path,
     tokenizer, messages = with_template(tmp_path, "llama3_2"), [{"role": "user", "content": "x"}]
 
     def prompts():
-        ours = Chat(tmp_path).prompt(messages, [], [])
+        ours = Chat(tmp_path).open(messages, [])
         return ours, tokenizer.apply_chat_template(messages, tokenize=False)
 
     today = prompts()
@@ -248,3 +249,16 @@ def test_an_observation_may_be_chat_messages(llama, tokenizer):
         "tool",
         "assistant",
     ]
+
+
+def test_an_envs_system_message_outlasts_the_window(llama, tokenizer):
+    first = [{"role": "system", "content": "RULES"}, {"role": "user", "content": "u"}]
+    _, requests = play(llama, [first, "y", "z"], [(70,)] * 3, manager="step", history=1)
+    assert [tokenizer.decode(request.prompt).count("RULES") for request in requests] == [1, 1, 1]
+
+
+def test_a_window_keeps_the_opening_that_a_reply_was_sampled_after(tmp_path):
+    tokenizer = with_template(tmp_path, "qwen3_thinking_2507")
+    replies = [encode(tokenizer, "hm</think>Up<|im_end|>")] * 3
+    _, requests = play(tmp_path, list("xyz"), replies, manager="step", history=1)
+    assert "assistant\n<think>\nhm</think>Up" in tokenizer.decode(requests[-1].prompt)
