@@ -16,3 +16,7 @@ algo:
   estimator: grpo
   gamma: 1.0
   whiten: false
+  entropy_coef: 0.02
+
+trainer:
+  lr: 2.0e-5

@@ -29,13 +29,12 @@ algo:
   gamma: 0.95
   lam: 1.0  # the critic stays rough here, so it serves as a baseline and nothing leans on it
   whiten: true
-  entropy_coef: 0.04
+  entropy_coef: 0.03
   value_coef: 0.25
 
 trainer:
-  lr: 2.0e-5
+  lr: 3.0e-5
   value_lr: 2.0e-4
-  betas: [0.8, 0.99]
 
 cluster:
   remote_train: true

@@ -36,11 +36,11 @@ def success(train, student):
         folder = train(
             recall | env,
             student,
-            max_steps=50,
-            eval={"every": 50},
+            max_steps=60,
+            eval={"every": 60},
             rollout={"group_size": 8, "temperature": 1.0},
-            algo={"estimator": estimator, "whiten": True, "entropy_coef": 0.05},
-            trainer={"lr": 0.002, "schedule": "linear"},
+            algo={"estimator": estimator, "whiten": estimator == "reinforce"},
+            trainer={"lr": 0.003},
         )
         first, *_, last = read_metrics(folder)
         assert first["eval/success"] < 0.3
