@@ -18,13 +18,17 @@ def measure(config: str, seed: int, folder: Path) -> dict[str, float]:
     """Wall time from command to exit, and the peak memory of all the run's processes."""
     command = ["train", "--config-name", config, f"seed={seed}", f"output_dir={folder}"]
     start, peak = time.monotonic(), 0
-    with psutil.Popen([sys.executable, "-m", "roll", *command], stdout=subprocess.DEVNULL) as run:
+    with subprocess.Popen(
+        [sys.executable, "-m", "roll", *command], stdout=subprocess.DEVNULL
+    ) as run:
         while run.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 # PSS counts a page that several processes share once.
-                processes = [run, *run.children(recursive=True)]
+                driver = psutil.Process(run.pid)
+                processes = [driver, *driver.children(recursive=True)]
                 peak = max(peak, sum(process.memory_full_info().pss for process in processes))
-            time.sleep(3)
+            with suppress(subprocess.TimeoutExpired):
+                run.wait(20)  # reading the page tables stalls the run, so do it seldom
     if run.returncode:
         sys.exit(f"{config} failed on seed {seed}")
     return {"seconds": time.monotonic() - start, "gigabytes": peak / 1e9}

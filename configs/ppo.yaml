@@ -1,7 +1,7 @@
 # SmolLM2 learns to cross the standard 4x4 FrozenLake, on a CPU, in a few minutes.
 exp_name: ppo
 seed: 0
-max_steps: 36
+max_steps: 32
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -22,7 +22,7 @@ rollout:
   group_size: 8
 
 eval:
-  every: 12
+  every: 16
 
 algo:
   estimator: gae

@@ -18,15 +18,19 @@ from roll.rollout.collector import Collector
 from roll.run.display import Display
 from roll.run.folder import check_unused, create_run_folder, logging_to
 from roll.run.metrics import Trackers
-from roll.run.store import EpisodeStore
 
 log = logging.getLogger(__name__)
 
 _ONE_PROCESS = ClusterConfig(
     remote_train=False, remote_eval=False, remote_env=False, remote_storage=False
 )
-# torch's threads spin while they wait, which on shared cores slows a run many times over.
-_DEFAULT_ENVS = {"GOMP_SPINCOUNT": "5000"}
+_DEFAULT_ENVS = {
+    # torch's threads spin while they wait, which on shared cores slows a run many times over.
+    "GOMP_SPINCOUNT": "5000",
+    # Actors reuse the memory of freed tensors, and don't fault it in again at every step.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
 _SECONDS_TO_CLOSE = 10
 
 
@@ -70,20 +74,19 @@ def train(config: Config) -> str:
 
 
 async def _place(config: Config, model_dir: str, folder: Path) -> Any:
-    from roll.rollout.env_worker import EnvWorker
-    from roll.samplers.torch_sampler import TorchSampler
-    from roll.training.trainer import Trainer
-
     cluster = config.cluster or _ONE_PROCESS
 
-    def several(cls: type, count: int, remote: bool) -> asyncio.Future[list[Handle]]:
-        return asyncio.gather(*(place(cls, config, model_dir, remote=remote) for _ in range(count)))
+    def several(part: str, count: int, remote: bool) -> asyncio.Future[list[Handle]]:
+        starts = [place(part, config, model_dir, remote=remote) for _ in range(count)]
+        return asyncio.gather(*starts)
 
     return await asyncio.gather(
-        place(Trainer, config, model_dir, remote=cluster.remote_train),
-        several(TorchSampler, config.sampler.workers, cluster.remote_eval),
-        several(EnvWorker, cluster.env_workers, cluster.remote_env),
-        place(EpisodeStore, folder, remote=cluster.remote_storage),
+        place("roll.training.trainer:Trainer", config, model_dir, remote=cluster.remote_train),
+        several(
+            "roll.samplers.torch_sampler:TorchSampler", config.sampler.workers, cluster.remote_eval
+        ),
+        several("roll.rollout.env_worker:EnvWorker", cluster.env_workers, cluster.remote_env),
+        place("roll.run.store:EpisodeStore", folder, remote=cluster.remote_storage),
     )
 
 

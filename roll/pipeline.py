@@ -77,7 +77,7 @@ class Pipeline:
     async def sync(self, version: int) -> None:
         """A transaction: a sampler serves nothing until it has every tensor of the version."""
         for names in await self.trainer.call("weight_buckets"):
-            bucket = await self.trainer.call("weights", names)
+            bucket = await self.trainer.hold("weights", names)
             await asyncio.gather(*(s.call("load_weights", bucket) for s in self.samplers))
         await asyncio.gather(*(s.call("commit_weights", version) for s in self.samplers))
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from roll.config.schema import ClusterConfig
@@ -10,6 +11,9 @@ from roll.config.schema import ClusterConfig
 
 class Handle(Protocol):
     async def call(self, method: str, *args: Any) -> Any: ...
+
+    async def hold(self, method: str, *args: Any) -> Any:
+        """A call whose result is only for passing to another, so the driver needn't copy it."""
 
 
 class LocalHandle:
@@ -19,17 +23,23 @@ class LocalHandle:
         self.target = target
 
     async def call(self, method: str, *args: Any) -> Any:
-        result = getattr(self.target, method)(*args)
-        return await result if inspect.isawaitable(result) else result
+        values = [await _arrived(arg) for arg in args]
+        return await _arrived(getattr(self.target, method)(*values))
+
+    hold = call
 
 
-async def place(cls: type, *args: Any, remote: bool) -> Handle:
-    """Builds `cls(*args)` in a Ray actor or here."""
+async def _arrived(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+async def place(part: str, *args: Any, remote: bool) -> Handle:
+    """Builds the `module:Class` in a Ray actor or here. Only that process imports it."""
     if not remote:
-        return LocalHandle(cls(*args))
+        return LocalHandle(resolve_name(part)(*args))
     from roll.cluster.ray_handle import RayHandle
 
-    return await RayHandle.start(cls, args)
+    return await RayHandle.start(part, args)
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import asyncio
 import gc
 import os
-import pickle
 import sys
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import ray
@@ -17,11 +17,13 @@ from roll.errors import ConfigError, RunError
 class Host:
     """The actor. Its methods aren't async, which keeps envs on the main thread, with signals."""
 
-    def build(self, folder: str, path: list[str], variables: dict[str, str], recipe: bytes) -> None:
+    def build(
+        self, folder: str, path: list[str], variables: dict[str, str], part: str, *args: Any
+    ) -> None:
         os.chdir(folder)
         sys.path[:] = dict.fromkeys([*path, *sys.path])
         os.environ.update(variables)
-        cls, args = pickle.loads(recipe)  # only now, since libraries read variables on import
+        cls = resolve_name(part)  # only now, since libraries read variables on import
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._local = LocalHandle(cls(*args))
@@ -38,16 +40,18 @@ class RayHandle:
         self._actor: Any = ray.remote(Host).options(num_cpus=0.01).remote()
 
     @classmethod
-    async def start(cls, part: type, args: tuple[Any, ...]) -> Self:
-        handle = cls(part.__name__)
+    async def start(cls, part: str, args: tuple[Any, ...]) -> Self:
+        handle = cls(part.partition(":")[2])
         # The driver's variables, with the real home folder that Ray's own processes don't get.
-        recipe = pickle.dumps((part, args))
-        built = handle._actor.build.remote(os.getcwd(), sys.path, dict(os.environ), recipe)
+        built = handle._actor.build.remote(os.getcwd(), sys.path, dict(os.environ), part, *args)
         await handle._result(built)
         return handle
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await self._result(self._actor.call.remote(method, *args))
+        return await self._result(await self.hold(method, *args))
+
+    async def hold(self, method: str, *args: Any) -> Any:
+        return self._actor.call.remote(method, *args)
 
     async def _result(self, reference: Any) -> Any:
         try:
