@@ -14,6 +14,7 @@ from roll.config.schema import ClusterConfig, Config
 from roll.envs.loops import outside_loop
 from roll.envs.registry import check_envs
 from roll.pipeline import Pipeline
+from roll.preflight import check_model
 from roll.rollout.collector import Collector
 from roll.run.display import Display
 from roll.run.folder import check_unused, create_run_folder, logging_to
@@ -43,9 +44,6 @@ def train(config: Config) -> str:
         enter(logging_to(display, config, "%(message)s"))
         folder = check_unused(config)
         check_envs(config.envs)
-        # torch is imported only from here on: after system_envs are set, and the quick checks.
-        from roll.preflight import check_model
-
         config, model_dir = check_model(config)
         log.info("Training %s. The run folder is %s", config.model.path, folder)
         if config.checkpoint:

@@ -1,9 +1,11 @@
 """A model's folder: finding it, and what can be read from it without loading weights."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from roll.errors import ConfigError
@@ -16,6 +18,8 @@ def fetch_model(path: str) -> str:
     """The model's local folder, downloaded first if `path` is a hub name."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
+        from huggingface_hub import snapshot_download  # only now: it reads system_envs on import
+
         try:
             folder = Path(snapshot_download(path, allow_patterns=_NEEDED, ignore_patterns=_SPARE))
         except Exception as error:  # a wrong name, no access and no network raise unrelated types
@@ -37,14 +41,38 @@ def fetch_model(path: str) -> str:
             raise ConfigError(
                 f"model.path: {file} is damaged, or a Git LFS pointer ({error}). Download it again."
             ) from None
+    template = any(folder.glob("chat_template.*"))
+    if not template and not _read(folder, "tokenizer_config.json").get("chat_template"):
+        raise ConfigError(f"model.path: {path} has no chat template. Choose an instruct model.")
     return str(folder.absolute())
+
+
+@contextmanager
+def unusable_model() -> Iterator[None]:
+    """Damaged files, unknown architectures and foreign templates raise all kinds of errors."""
+    try:
+        yield
+    except Exception as error:
+        raise ConfigError(f"model.path: can't use this model: {error}") from None
+
+
+def learned_positions(model_dir: str) -> int | None:
+    """Rotary positions go on past the trained length. A table of learned ones just ends."""
+    config = _read(Path(model_dir), "config.json")
+    if any("rope" in key or "rotary" in key for key in config):
+        return None
+    return config.get("n_positions") or config.get("max_position_embeddings")
 
 
 def end_token_ids(model_dir: str) -> set[int]:
     """The end tokens that the model declares. Its other generation settings are never used."""
     ids: set[int] = set()
     for name in ("config.json", "generation_config.json"):
-        if (file := Path(model_dir, name)).is_file():
-            declared = json.loads(file.read_bytes()).get("eos_token_id")
-            ids.update([declared] if isinstance(declared, int) else declared or [])
+        declared = _read(Path(model_dir), name).get("eos_token_id")
+        ids.update([declared] if isinstance(declared, int) else declared or [])
     return ids
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    with unusable_model():
+        return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}

@@ -9,15 +9,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from roll.errors import ConfigError
+from roll.model.files import unusable_model
 
 
 def load_model(model_dir: str, threads: int | None) -> Any:
     if threads:
         torch.set_num_threads(threads)
     transformers_logging.disable_progress_bar()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        model_dir, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-    )
+    with unusable_model():
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model_dir,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
+        )
     model, report = loaded
     # transformers fills these with random numbers.
     if wrong := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):

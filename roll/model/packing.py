@@ -22,6 +22,9 @@ class Pack:
     depth: np.ndarray | None = None  # [width]
     subtree_end: np.ndarray | None = None  # [width]
 
+    def same_input(self, other: "Pack") -> bool:
+        return all(np.array_equal(getattr(self, k), getattr(other, k)) for k in ("ids", "depth"))
+
 
 def make_packs(sequences: Sequence[Ids], limit: int, share: bool) -> Iterator[Pack]:
     """Packs of at most `limit` tokens. A longer sequence gets a pack of its own."""

@@ -33,9 +33,7 @@ Tools = list[dict[str, Any]]
 
 class Chat:
     def __init__(self, model_dir: str) -> None:
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model_dir)
-        if not self._tokenizer.chat_template:
-            raise ConfigError("its tokenizer has no chat template; choose an instruct model")
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
         self._template = _DATE_CALL.sub(
             lambda call: call[1] + _TODAY.strftime(call[2]) + call[1],
             self._tokenizer.get_chat_template(),

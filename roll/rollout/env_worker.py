@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from roll.config.schema import Config
 from roll.envs.runner import EnvRunner
+from roll.model.files import unusable_model
 from roll.records import Episode, Reply, Request, Slot, Task
 from roll.rollout.chat import Chat
 from roll.rollout.episode import Player
@@ -22,7 +23,8 @@ class EnvWorker:
 
     def __init__(self, config: Config, model_dir: str) -> None:
         self._config = config
-        self._chat = Chat(model_dir)
+        with unusable_model():
+            self._chat = Chat(model_dir)
         self._envs: dict[Slot, EnvRunner] = {}  # training envs live for the whole run
         self._live: set[asyncio.Task[Episode]] = set()
         self._parked: dict[Slot, asyncio.Future[Reply]] = {}

@@ -10,6 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
 from roll.config.schema import Config
 from roll.errors import RunError
 from roll.records import Episode, Split
@@ -69,17 +73,16 @@ class Trackers:
         self._file = folder / "metrics.jsonl"
         self._board = None
         if "tensorboard" in config.track_with:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(str(folder / "tensorboard"))
+            self._board = EventFileWriter(str(folder / "tensorboard"))
 
     def write(self, step: int, metrics: Metrics) -> None:
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         with self._file.open("a") as file:  # JSON has no NaN
             file.write(json.dumps({"step": step, **dict(sorted(finite.items()))}) + "\n")
         if self._board:
-            for name, value in finite.items():
-                self._board.add_scalar(name, value, step)
+            values = [Summary.Value(tag=name, simple_value=x) for name, x in finite.items()]
+            event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
+            self._board.add_event(event)
             self._board.flush()
 
     def close(self) -> None:

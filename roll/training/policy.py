@@ -11,6 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from roll.algo.losses import entropy
 from roll.model.forward import hidden_states, next_token_logprobs, rows_at_once
+from roll.model.packing import Pack
 from roll.training.batch import Microbatch
 
 
@@ -30,6 +31,7 @@ class Policy(nn.Module):
     def __init__(self, model: Any, temperature: float, critic: bool) -> None:
         super().__init__()
         self.model, self.temperature = model, temperature
+        self._kept: tuple[Pack, Tensor] | None = None
         self.value_head = None
         if critic:
             self.value_head = nn.Linear(model.get_output_embeddings().in_features, 1)
@@ -37,9 +39,22 @@ class Policy(nn.Module):
             nn.init.zeros_(self.value_head.bias)
 
     def forward(self, batch: Microbatch) -> Scores:
-        hidden = hidden_states(self.model, batch.pack)
+        hidden = self._take_kept(batch.pack)
+        if hidden is None:
+            hidden = hidden_states(self.model, batch.pack)
         values = self.values(hidden, batch.value_positions) if self.value_head else None
         return Scores(*self._score(hidden, batch.positions, batch.tokens), values)
+
+    def keep(self, pack: Pack) -> Tensor:
+        """Runs the trunk ahead of the update, which reuses the pass if its pack is the same."""
+        self._kept = None
+        with torch.enable_grad():
+            self._kept = pack, hidden_states(self.model, pack)
+        return self._kept[1]
+
+    def _take_kept(self, pack: Pack) -> Tensor | None:
+        kept, self._kept = self._kept, None  # the weights may change after this pass
+        return kept[1] if kept and kept[0].same_input(pack) else None
 
     def values(self, hidden: Tensor, positions: Tensor) -> Tensor:
         assert self.value_head is not None

@@ -108,7 +108,8 @@ class Trainer:
         values = torch.zeros(len(states), dtype=torch.float64)
         for pack in make_packs(states, self._config.trainer.pack_tokens, self._share):
             ends = torch.tensor([path[-1] for path in pack.paths.values()])
-            hidden = hidden_states(self.policy.model, pack)
+            whole = len(pack.paths) == len(states)
+            hidden = self.policy.keep(pack) if whole else hidden_states(self.policy.model, pack)
             values[list(pack.paths)] = self.policy.values(hidden, ends)
         return values.tolist()
 

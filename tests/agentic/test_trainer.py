@@ -192,3 +192,14 @@ def test_values_are_read_where_they_are_trained(llama):
     errors = torch.tensor(trainer.values([state for state, _ in turns]))
     errors -= torch.tensor([target for _, target in turns])
     assert trainer.update(samples, 1)["critic/loss"] == approx(float(errors.square().mean()), 1e-5)
+
+
+@pytest.mark.parametrize(("dropped", "passes"), [(1, 1), (2, 2)])
+def test_the_update_reuses_the_critics_pass_over_the_same_tree(llama, dropped, passes):
+    samples = [sample([5, 6, n, 8, 9], (4, 1, n - 1.0)) for n in range(3)]
+    trainer, calls = disturb(make_trainer(llama, EVERY_TERM)), []
+    trainer.policy.model.model.norm.register_forward_pre_hook(lambda *_: calls.append(1))
+    trainer.values([each.ids[:-dropped] for each in samples])
+    expected = gradient(disturb(make_trainer(llama, EVERY_TERM)), samples)
+    assert torch.equal(gradient(trainer, samples), expected)
+    assert len(calls) == passes
