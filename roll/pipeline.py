@@ -105,7 +105,8 @@ class Pipeline:
         if not (samples := to_samples(episodes)):
             log.warning("The warm-up got no episode, so it has checked nothing")
             return
-        for part, gap in (await self.trainer.call("rehearse", samples)).items():
+        few = samples[:: len(samples) // 4 + 1]  # each costs a whole forward pass
+        for part, gap in (await self.trainer.call("rehearse", few)).items():
             log.debug("Warm-up: the %s's log-probs are within %.1e of transformers'", part, gap)
             if not gap < _LARGEST_GAP:
                 raise RunError(
