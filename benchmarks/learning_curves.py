@@ -37,14 +37,17 @@ def measure(config: str, seed: int, folder: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ppo", type=int, nargs="*", default=[0, 1, 2, 3, 4], metavar="SEED")
-    parser.add_argument("--grpo", type=int, nargs="*", default=[0, 1], metavar="SEED")
+    parser.add_argument("--grpo", type=int, nargs="*", default=[], metavar="SEED")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs" / f"curves-{time.time():.0f}")
     args = parser.parse_args()
 
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+    configs = [config for config in ("ppo", "grpo") if getattr(args, config)]
+    figure, [axes] = plt.subplots(
+        1, len(configs), figsize=(8, 3.8), sharey=True, squeeze=False, layout="constrained"
+    )
     print("| Config | Seed | Success before | Success after | Time | Peak memory |")
     print("|---|---|---|---|---|---|")
-    for axis, config in zip(axes, ("ppo", "grpo"), strict=True):
+    for axis, config in zip(axes, configs, strict=True):
         for seed in getattr(args, config):
             folder = args.runs / f"{config}-{seed}"
             cost = measure(config, seed, folder)

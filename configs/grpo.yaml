@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 exp_name: grpo
+max_steps: 40
 
 envs:
   lake:
