@@ -1,14 +1,13 @@
 """The driver. Every call goes outward from here; the parts never call each other."""
 
-import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
 from roll.algo.advantages import critic_inputs, estimate
 from roll.algo.samples import to_samples
-from roll.cluster.handles import Handle
+from roll.cluster.handles import Handle, call_all, together
 from roll.config.schema import Config
 from roll.errors import RunError
 from roll.records import Episode, Split
@@ -17,69 +16,100 @@ from roll.run.metrics import Metrics, report_failures, summarise, timed
 
 log = logging.getLogger(__name__)
 
-# Far above float32's rounding, and far below what a wrong mask or position gives.
-_LARGEST_GAP = 0.01
+# Above what rounding gives, and below what a wrong mask or position gives.
+_LARGEST_GAP = {"float32": 0.01, "bfloat16": 1.0}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Pipeline:
     config: Config
     collector: Collector
     samplers: list[Handle]
-    trainer: Handle
+    trainers: list[Handle]
     store: Handle
     reporters: list[Callable[[int, Metrics], None]]
+    batches: dict[int, list[Episode]] = field(default_factory=dict)  # collected, not yet trained
 
-    async def run(self, model_dir: Path) -> None:
+    async def run(self) -> None:
         await self.sync(version=0)
         if self.config.debug:
             await self.warm_up()
         self.report(0, await self.evaluate(0))
         for step in range(1, self.config.max_steps + 1):
             self.report(step, await self.step(step) | await self.evaluate(step))
-        await self.trainer.call("export", model_dir)
+        await self.export()
 
     async def step(self, step: int) -> Metrics:
-        metrics: Metrics = {}
+        metrics: Metrics = {"time/rollout": 0.0}
         with timed(metrics, "step"):
-            with timed(metrics, "rollout"):
-                episodes = await self.collector.collect("train", step)
-            with timed(metrics, "train"):
-                episodes = await self.estimate(episodes)
-                metrics |= await self.record("train", step, episodes)
-                metrics |= await self.update(step, episodes)
+            if step not in self.batches:
+                await self.collect(step, metrics)
+            if not self.config.rollout.lag or step == self.config.max_steps:
+                await self.learn(step, metrics)
+            elif self.config.takes_turns:
+                await self.collect(step + 1, metrics)
+                await self.learn(step, metrics)
+            else:
+                await together(self.collect(step + 1, metrics), self.learn(step, metrics))
             with timed(metrics, "sync"):
                 await self.sync(version=step)
         return metrics
+
+    async def collect(self, step: int, metrics: Metrics) -> None:
+        with timed(metrics, "rollout"):
+            self.batches[step] = await self.collector.collect("train", step)
+
+    async def learn(self, step: int, metrics: Metrics) -> None:
+        with timed(metrics, "train"):
+            if self.config.takes_turns:
+                await call_all(self.samplers, "sleep")  # the next sync wakes them
+            episodes = await self.estimate(self.batches.pop(step))
+            metrics |= await self.record("train", step, episodes)
+            metrics |= await self.update(step, episodes)
+
+    async def trainer(self, method: str, *args: Any) -> Any:
+        """Every rank gets the whole call and takes its own share. They give one answer."""
+        return (await call_all(self.trainers, method, *args))[0]
 
     async def estimate(self, episodes: list[Episode]) -> list[Episode]:
         values = {}
         if self.config.algo.estimator == "gae":
             states = critic_inputs(episodes)
-            values = dict(zip(states, await self.trainer.call("values", states), strict=True))
+            values = dict(zip(states, await self.trainer("values", states), strict=True))
         return estimate(episodes, self.config.algo, values)
 
     async def update(self, step: int, episodes: list[Episode]) -> Metrics:
         if not (samples := to_samples(episodes)):
             log.warning(
-                "Step %d has nothing to train on: each episode failed, or its first prompt "
-                "filled rollout.max_context",
+                "Step %d has nothing to train on: each episode failed, was dropped with its group, "
+                "or filled rollout.max_context with its first prompt",
                 step,
             )
             return {}
-        metrics = await self.trainer.call("update", samples, step)
+        metrics = await self.trainer("update", samples, step)
         if metrics["policy/skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so it was not applied", step)
-        if (gap := metrics["policy/logprob_gap"]) > _LARGEST_GAP:
+        if (gap := metrics.get("policy/logprob_gap", 0)) > _LARGEST_GAP[self.config.model.dtype]:
             log.warning("Step %d: the sampler's and trainer's log-probs differ by %.3g", step, gap)
         return metrics
 
     async def sync(self, version: int) -> None:
         """A transaction: a sampler serves nothing until it has every tensor of the version."""
-        for names in await self.trainer.call("weight_buckets"):
-            bucket = await self.trainer.hold("weights", names)
-            await asyncio.gather(*(s.call("load_weights", bucket) for s in self.samplers))
-        await asyncio.gather(*(s.call("commit_weights", version) for s in self.samplers))
+        await call_all(self.samplers, "begin_weights")
+        for index in range(await self.trainer("count_buckets")):
+            first, *others = self.trainers  # the others only lend their shards
+            bucket = await first.hold("bucket", index)
+            await together(
+                call_all(others, "bucket", index), call_all(self.samplers, "load_weights", bucket)
+            )
+        await call_all(self.samplers, "commit_weights", version)
+
+    async def export(self) -> None:
+        """The first rank may share no disk with the run folder, so its files come by call."""
+        for name, offset in await self.trainer("export"):
+            chunk = await self.trainers[0].hold("read_export", name, offset)
+            await self.store.call("append_export", name, chunk)
+        await together(self.store.call("commit_export"), self.trainers[0].call("drop_export"))
 
     async def evaluate(self, step: int) -> Metrics:
         every, metrics = self.config.eval.every, Metrics()
@@ -106,9 +136,9 @@ class Pipeline:
             log.warning("The warm-up got no episode, so it has checked nothing")
             return
         few = samples[:: len(samples) // 4 + 1]  # each costs a whole forward pass
-        for part, gap in (await self.trainer.call("rehearse", few)).items():
+        for part, gap in (await self.trainer("rehearse", few)).items():
             log.debug("Warm-up: the %s's log-probs are within %.1e of transformers'", part, gap)
-            if not gap < _LARGEST_GAP:
+            if not gap < _LARGEST_GAP[self.config.model.dtype]:
                 raise RunError(
                     f"The {part}'s log-probs differ from the model's own forward pass by "
                     f"{gap:.3g}, so this model's architecture isn't supported."

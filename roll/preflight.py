@@ -1,26 +1,106 @@
-"""Checks the model before any worker starts. It reads only files, as importing torch is slow."""
+"""Checks a config against this machine and decides what it left open, before any worker starts.
+
+It imports no engine, as that is slow.
+"""
 
 import logging
 import os
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
 import psutil
 
-from roll.config.schema import Config
+from roll.config.schema import Config, Section
+from roll.errors import ConfigError
 from roll.model.files import fetch_model, learned_positions
 
 log = logging.getLogger(__name__)
+S = TypeVar("S", bound=Section)
 
 
 def check_model(config: Config) -> tuple[Config, str]:
-    """Returns the config with what was left open decided, and the model's local folder."""
-    model_dir, rollout = fetch_model(config.model.path), config.rollout
+    """Returns the config with a context that the model can take, and the model's local folder."""
+    model_dir = fetch_model(config.model.path)
     positions = learned_positions(model_dir)
-    if positions and positions < rollout.max_context:
+    if positions and positions < config.rollout.max_context:
         log.warning("rollout.max_context is lowered to the model's %d positions", positions)
-        rollout = rollout.model_copy(update={"max_context": positions})
-    # Thread counts change the last bits, so the driver chooses one for every placement.
-    threads = config.threads or _cores()
-    return config.model_copy(update={"rollout": rollout, "threads": threads}), model_dir
+        config = _with(config, rollout=_with(config.rollout, max_context=positions))
+    return config, model_dir
+
+
+def check_engines(config: Config) -> None:
+    """Refuses an engine that isn't installed, and a mix that can't work."""
+    trainer, sampler = config.trainer, config.sampler
+    needs_deepspeed = {
+        "trainer.backend: deepspeed": trainer.backend == "deepspeed",
+        f"trainer.workers: {trainer.workers}": trainer.workers > 1,
+        f"trainer.zero_stage: {trainer.zero_stage}": trainer.zero_stage in (1, 2, 3),
+        "trainer.deepspeed": bool(trainer.deepspeed),
+    }
+    for setting in [setting for setting, given in needs_deepspeed.items() if given]:
+        if trainer.backend == "torch":
+            raise ConfigError(f"{setting} needs DeepSpeed, but trainer.backend is torch")
+        if not find_spec("deepspeed"):
+            raise ConfigError(f"{setting} needs DeepSpeed. Run `pip install deepspeed`, on Linux.")
+    if sampler.backend == "vllm" and not find_spec("vllm"):
+        raise ConfigError(
+            "sampler.backend: vllm is not installed. With an NVIDIA GPU, run "
+            "`pip install '.[vllm]'` in roll's folder; without one, use sampler.backend=torch."
+        )
+    if trainer.workers > 1 and not config.placement.remote_train:
+        raise ConfigError(
+            f"trainer.workers is {trainer.workers}, but the driver can hold only one rank. "
+            "Set trainer.workers=1, or cluster.remote_train=true."
+        )
+
+
+def decide(config: Config, gpus: int) -> Config:
+    """The config with every `auto` replaced, for a machine or cluster with that many GPUs."""
+    if config.device == "cuda" and not gpus:
+        raise ConfigError(
+            "device: cuda needs at least 1 GPU, and there are 0 that this run can use. Check "
+            "nvidia-smi, CUDA_VISIBLE_DEVICES and the build of torch, or set device=cpu."
+        )
+    cuda = config.device != "cpu" and gpus > 0
+    model = _auto(config.model, dtype="bfloat16" if cuda else "float32")
+    sampler = _auto(config.sampler, backend="vllm" if cuda and find_spec("vllm") else "torch")
+    trainer = _auto(config.trainer, backend="deepspeed" if find_spec("deepspeed") else "torch")
+    # Stage 2 is also the first that adds up bfloat16 gradients in float32.
+    shards = trainer.workers > 1 or model.dtype == "bfloat16" or bool(trainer.deepspeed)
+    trainer = _auto(trainer, zero_stage=2 if trainer.backend == "deepspeed" and shards else 0)
+
+    if sampler.backend == "torch" and sampler.tensor_parallel > 1:
+        raise ConfigError("sampler.tensor_parallel needs vLLM, and this run's sampler is torch")
+    if sampler.backend == "vllm" and not config.placement.remote_eval:
+        if sampler.workers > 1:
+            raise ConfigError(
+                f"sampler.workers is {sampler.workers}, but the driver can hold only one vLLM. "
+                "Set sampler.workers=1, or cluster.remote_eval=true."
+            )
+        if cuda and (wanted := sampler.tensor_parallel) > gpus:
+            raise ConfigError(f"sampler.tensor_parallel needs {wanted} GPUs, and there are {gpus}")
+    cluster = config.cluster
+    if cluster and cluster.share_gpus is None:
+        apart = trainer.workers + sampler.workers * sampler.tensor_parallel
+        cluster = _with(cluster, share_gpus=cuda and apart > gpus)
+    return _with(
+        config,
+        device="cuda" if cuda else "cpu",
+        # Thread counts change the last bits, so the driver chooses one for every placement.
+        threads=config.threads or _cores(),
+        model=model,
+        sampler=sampler,
+        trainer=trainer,
+        cluster=cluster,
+    )
+
+
+def _with(section: S, **values: Any) -> S:
+    return section.model_copy(update=values)
+
+
+def _auto(section: S, **values: Any) -> S:
+    return _with(section, **{k: v for k, v in values.items() if getattr(section, k) == "auto"})
 
 
 def _cores() -> int:

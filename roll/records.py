@@ -26,10 +26,17 @@ class Task:
     step: int
     slot: Slot
     seed: int  # for the env's reset
+    refill: int = 0  # how often the slot has played in this step before
 
     @property
     def id(self) -> str:
-        return "-".join(map(str, (self.split, self.step, *self.slot)))
+        return "-".join(map(str, self.key))
+
+    @property
+    def key(self) -> tuple[int | str, ...]:
+        """Tells it from every other task of the run."""
+        first = (self.split, self.step, *self.slot)
+        return (*first, f"r{self.refill}") if self.refill else first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +82,7 @@ class Episode:
     turns: tuple[Turn, ...]
     next_prompt: Ids | None = None  # the state in which the env truncated it, for the critic
     error: str | None = None  # for the log alone: a traceback would make equal runs' files differ
+    dropped: bool = False  # all of its group got the same reward
 
     @property
     def reward(self) -> float:
@@ -83,6 +91,10 @@ class Episode:
     @property
     def failed(self) -> bool:
         return self.end in ("timeout", "error")
+
+    @property
+    def trained(self) -> bool:
+        return not (self.failed or self.dropped)
 
     def prompts(self) -> Iterator[Ids]:
         """Each turn's whole prompt."""

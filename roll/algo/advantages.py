@@ -43,15 +43,15 @@ def _centre(scores: Sequence[float]) -> np.ndarray:
 
 def critic_inputs(episodes: list[Episode]) -> list[Ids]:
     """The distinct states whose values GAE needs."""
-    states = {s for e in episodes if not e.failed for s in (*e.prompts(), e.next_prompt) if s}
+    states = {s for e in episodes if e.trained for s in (*e.prompts(), e.next_prompt) if s}
     return sorted(states)
 
 
 def estimate(
     episodes: list[Episode], algo: AlgoConfig, values: Mapping[Ids, float]
 ) -> list[Episode]:
-    """The episodes with each turn's advantage filled in. Failed ones take no part."""
-    played = {i: episode for i, episode in enumerate(episodes) if not episode.failed}
+    """The episodes with each turn's advantage filled in. Those not trained take no part."""
+    played = {i: episode for i, episode in enumerate(episodes) if episode.trained}
     rewards = {i: [turn.reward for turn in episode.turns] for i, episode in played.items()}
     critic: dict[int, list[float]] = {}
     targets: dict[int, np.ndarray] = {}

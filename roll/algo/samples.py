@@ -9,7 +9,7 @@ from roll.seeds import derive_seed
 
 
 def to_samples(episodes: list[Episode]) -> list[Sample]:
-    return [sample for episode in episodes if not episode.failed for sample in _split(episode)]
+    return [sample for episode in episodes if episode.trained for sample in _split(episode)]
 
 
 def _split(episode: Episode) -> Iterator[Sample]:

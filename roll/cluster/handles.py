@@ -1,15 +1,23 @@
 """The placement seam: the driver calls a part in the same way wherever it lives."""
 
+import asyncio
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
-from roll.config.schema import ClusterConfig
-
 
 class Handle(Protocol):
+    """A place for one part. Names are `module:name`, so only that process imports the module."""
+
+    node: str  # the address of its machine
+    beside_driver: bool
+
+    async def apply(self, function: str, *args: Any) -> Any:
+        """Runs a function there."""
+
+    async def build(self, part: str, *args: Any) -> None: ...
+
     async def call(self, method: str, *args: Any) -> Any: ...
 
     async def hold(self, method: str, *args: Any) -> Any:
@@ -19,8 +27,14 @@ class Handle(Protocol):
 class LocalHandle:
     """A plain call in this process, so pdb steps straight into it."""
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
+    node = "127.0.0.1"
+    beside_driver = True
+
+    async def apply(self, function: str, *args: Any) -> Any:
+        return resolve_name(function)(*args)
+
+    async def build(self, part: str, *args: Any) -> None:
+        self.target = await self.apply(part, *args)
 
     async def call(self, method: str, *args: Any) -> Any:
         values = [await _arrived(arg) for arg in args]
@@ -33,22 +47,15 @@ async def _arrived(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-async def place(part: str, *args: Any, remote: bool) -> Handle:
-    """Builds the `module:Class` in a Ray actor or here. Only that process imports it."""
-    if not remote:
-        return LocalHandle(resolve_name(part)(*args))
-    from roll.cluster.ray_handle import RayHandle
-
-    return await RayHandle.start(part, args)
+async def call_all(handles: list[Handle], method: str, *args: Any) -> list[Any]:
+    return await together(*(handle.call(method, *args) for handle in handles))
 
 
-@contextmanager
-def open_cluster(cluster: ClusterConfig) -> Iterator[None]:
-    """Runs a private Ray for the duration, unless every part stays in the driver."""
-    if cluster.remote_train or cluster.remote_eval or cluster.remote_env or cluster.remote_storage:
-        from roll.cluster.private_ray import private_ray
-
-        with private_ray():
-            yield
-    else:
-        yield
+async def together(*jobs: Awaitable[Any]) -> list[Any]:
+    """Like asyncio.gather, but the first failure stops the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import sys
-from pkgutil import resolve_name
 from typing import Any, Self
 
 import ray
@@ -17,48 +16,67 @@ from roll.errors import ConfigError, RunError
 class Host:
     """The actor. Its methods aren't async, which keeps envs on the main thread, with signals."""
 
-    def build(
-        self, folder: str, path: list[str], variables: dict[str, str], part: str, *args: Any
-    ) -> None:
-        os.chdir(folder)
-        sys.path[:] = dict.fromkeys([*path, *sys.path])
-        os.environ.update(variables)
-        cls = resolve_name(part)  # only now, since libraries read variables on import
+    def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        self._local = LocalHandle(cls(*args))
-        gc.freeze()  # else each full collection walks all of torch and transformers
+        self._local = LocalHandle()
 
-    def call(self, method: str, *args: Any) -> Any:
-        return self._loop.run_until_complete(self._local.call(method, *args))
+    def settle(
+        self, driver_node: str, folder: str, path: list[str], variables: dict[str, str]
+    ) -> tuple[str, bool]:
+        """Beside the driver it works in the user's folder, and elsewhere in Ray's copy of it."""
+        os.environ.update(variables)
+        if beside_driver := ray.get_runtime_context().get_node_id() == driver_node:
+            os.chdir(folder)
+            sys.path[:] = dict.fromkeys([*path, *sys.path])
+        return ray.util.get_node_ip_address(), beside_driver
+
+    def do(self, operation: str, *args: Any) -> Any:
+        result = self._loop.run_until_complete(getattr(self._local, operation)(*args))
+        if operation == "build":
+            gc.freeze()  # else each full collection walks all of torch and transformers
+        return result
 
 
 class RayHandle:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        # The parts take turns on the cores, so each reserves only a sliver of one.
-        self._actor: Any = ray.remote(Host).options(num_cpus=0.01).remote()
+    node: str
+    beside_driver: bool
+
+    def __init__(self, role: str, options: dict[str, Any]) -> None:
+        self._role = role
+        self._actor: Any = ray.remote(Host).options(**options).remote()
 
     @classmethod
-    async def start(cls, part: str, args: tuple[Any, ...]) -> Self:
-        handle = cls(part.partition(":")[2])
-        # The driver's variables, with the real home folder that Ray's own processes don't get.
-        built = handle._actor.build.remote(os.getcwd(), sys.path, dict(os.environ), part, *args)
-        await handle._result(built)
+    async def start(cls, role: str, variables: dict[str, str], **options: Any) -> Self:
+        handle, here = cls(role, options), ray.get_runtime_context().get_node_id()
+        settled = handle._actor.settle.remote(here, os.getcwd(), sys.path, variables)
+        handle.node, handle.beside_driver = await handle._result(settled)
         return handle
+
+    async def apply(self, function: str, *args: Any) -> Any:
+        return await self._result(self._actor.do.remote("apply", function, *args))
+
+    async def build(self, part: str, *args: Any) -> None:
+        await self._result(self._actor.do.remote("build", part, *args))
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self._result(await self.hold(method, *args))
 
     async def hold(self, method: str, *args: Any) -> Any:
-        return self._actor.call.remote(method, *args)
+        return self._actor.do.remote("call", method, *args)
 
     async def _result(self, reference: Any) -> Any:
         try:
             return await reference
         except RayTaskError as error:
-            if isinstance(error.cause, ConfigError | RunError):
-                raise error.cause from None
+            cause = error.cause
+            while isinstance(cause, RayTaskError):  # an argument from `hold` had failed
+                cause = cause.cause
+            if isinstance(cause, ConfigError):
+                where = "" if self.beside_driver else f"On the node {self.node}: "
+                raise ConfigError(f"{where}{cause}") from None
+            if isinstance(cause, RunError):
+                raise cause from None
             raise
         except RayActorError as error:
-            raise RunError(f"The {self._name} process died. Ray says: {error}") from None
+            raise RunError(f"The {self._role} process died. Ray says: {error}") from None

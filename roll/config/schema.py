@@ -4,6 +4,7 @@ from string import Formatter
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -16,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from roll.config.engine_settings import check_deepspeed, check_vllm
 from roll.errors import suggest
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -35,18 +37,29 @@ class Section(BaseModel):
         field = cls.model_fields[str(info.field_name)]
         if value is None and field.default_factory:  # a section with nothing under it
             return field.get_default(call_default_factory=True)
-        if isinstance(value, bool) and field.annotation is not bool:  # else it would pass for 1
-            raise ValueError("true and false are not values of this key")
+        if isinstance(value, bool) and field.annotation not in (bool, bool | None):
+            raise ValueError("true and false are not values of this key")  # else they pass for 1
         if isinstance(value, str) and get_origin(field.annotation) is Literal:
             choices = {str(choice): choice for choice in get_args(field.annotation)}
             return choices.get(value.lower(), value)
         return value
 
 
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    targets: Annotated[list[Name], Field(min_length=1)] = ["all-linear"]
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _from_text(cls, targets: Any) -> Any:
+        return targets.replace(",", " ").split() if isinstance(targets, str) else targets
+
+
 class ModelConfig(Section):
     path: Name
-    dtype: Literal["auto", "float32"] = "auto"
-    lora: None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    lora: LoraConfig | None = None
 
 
 class EnvConfig(Section):
@@ -95,7 +108,9 @@ class RolloutConfig(Section):
     group_size: PositiveInt = 8
     max_context: Annotated[int, Field(ge=2)] = 4096
     temperature: PositiveFloat = 1.0
-    lag: Literal[0] = 0
+    lag: Literal[0, 1] = 0
+    drop_uniform_groups: bool = False
+    refill_rounds: NonNegativeInt = 2
     max_error_rate: Share = 0.5
 
 
@@ -106,7 +121,7 @@ class EvalConfig(Section):
 
 class AlgoConfig(Section):
     estimator: Literal["gae", "grpo", "rloo", "reinforce"] = "grpo"
-    loss: Literal["ppo"] = "ppo"
+    loss: Literal["ppo", "gspo", "cispo"] = "ppo"
     gamma: Share = 1.0
     whiten: bool = False
     lam: Share = 0.95
@@ -114,21 +129,27 @@ class AlgoConfig(Section):
     minibatches: PositiveInt = 1
     clip_low: Share = 0.2
     clip_high: NonNegativeFloat = 0.2
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
     entropy_coef: NonNegativeFloat = 0.0
     kl_coef: NonNegativeFloat = 0.0
     value_coef: NonNegativeFloat = 0.5
 
 
 class SamplerConfig(Section):
-    backend: Literal["auto", "torch"] = "auto"
+    backend: Literal["auto", "torch", "vllm"] = "auto"
     workers: PositiveInt = 1
     cache_gb: PositiveFloat = 2.0
+    tensor_parallel: PositiveInt = 1
+    vllm: Annotated[dict[str, Any], AfterValidator(check_vllm)] = Field(default_factory=dict)
 
 
 class TrainerConfig(Section):
-    backend: Literal["auto", "torch"] = "auto"
-    workers: Literal[1] = 1
-    zero_stage: Literal["auto", 0] = "auto"
+    backend: Literal["auto", "torch", "deepspeed"] = "auto"
+    workers: PositiveInt = 1
+    zero_stage: Literal["auto", 0, 1, 2, 3] = "auto"
+    deepspeed: Annotated[dict[str, Any], AfterValidator(check_deepspeed)] = Field(
+        default_factory=dict
+    )
     lr: NonNegativeFloat = 1e-6
     value_lr: NonNegativeFloat = 1e-3
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -146,13 +167,36 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 2
 
 
+class ResourcesConfig(Section):
+    """What each worker asks of Ray, by the names that `ray status` shows."""
+
+    trainer: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+    sampler: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+    env: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+
+    @field_validator("*")
+    @classmethod
+    def _no_gpus(cls, asked: dict[str, float]) -> dict[str, float]:
+        asked = {"CPU" if name.upper() == "CPU" else name: n for name, n in asked.items()}
+        if "GPU" in map(str.upper, asked):
+            raise ValueError("GPUs follow from the workers' counts and sampler.tensor_parallel")
+        return asked
+
+
 class ClusterConfig(Section):
-    ray_address: None = None
+    ray_address: Name | None = None
     remote_train: bool = True
     remote_eval: bool = True
     remote_env: bool = True
     remote_storage: bool = True
     env_workers: PositiveInt = 1
+    share_gpus: bool | None = None
+    resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
+
+
+_ONE_PROCESS = ClusterConfig(
+    remote_train=False, remote_eval=False, remote_env=False, remote_storage=False
+)
 
 
 class Config(Section):
@@ -161,6 +205,7 @@ class Config(Section):
     output_dir: Name = "outputs/${exp_name}/${now:%Y%m%d-%H%M%S}"
     max_steps: NonNegativeInt = 40
     debug: bool = True
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveInt | None = None
     model: ModelConfig
     envs: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], EnvConfig] = Field(min_length=1)
@@ -183,6 +228,16 @@ class Config(Section):
             return envs
         return {k: str(v).lower() if isinstance(v, bool) else v for k, v in envs.items()}
 
+    @property
+    def placement(self) -> ClusterConfig:
+        return self.cluster or _ONE_PROCESS
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether sampler and trainer may meet on a GPU. Ray can't see what the driver uses."""
+        in_driver = not (self.placement.remote_train and self.placement.remote_eval)
+        return bool(self.placement.share_gpus) or (self.device == "cuda" and in_driver)
+
     @model_validator(mode="after")
     def _can_train(self) -> Self:
         if self.algo.estimator in ("grpo", "rloo") and self.rollout.group_size < 2:
@@ -190,6 +245,8 @@ class Config(Section):
                 f"algo.estimator: {self.algo.estimator} compares the episodes of a group, "
                 "so rollout.group_size must be at least 2"
             )
+        if self.rollout.drop_uniform_groups and self.rollout.group_size < 2:
+            raise ValueError("rollout.drop_uniform_groups needs a rollout.group_size of at least 2")
         if self.max_steps and not any(env.groups for env in self.envs.values()):
             raise ValueError("every env has groups: 0, so there is nothing to train on")
         if "://" in self.output_dir:

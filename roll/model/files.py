@@ -14,14 +14,15 @@ _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken
 _SPARE = ["*/*", "consolidated*"]  # the same weights in other formats
 
 
-def fetch_model(path: str) -> str:
+def fetch_model(path: str, with_weights: bool = True) -> str:
     """The model's local folder, downloaded first if `path` is a hub name."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
         from huggingface_hub import snapshot_download  # only now: it reads system_envs on import
 
+        spare = _SPARE if with_weights else [*_SPARE, "*.safetensors"]
         try:
-            folder = Path(snapshot_download(path, allow_patterns=_NEEDED, ignore_patterns=_SPARE))
+            folder = Path(snapshot_download(path, allow_patterns=_NEEDED, ignore_patterns=spare))
         except Exception as error:  # a wrong name, no access and no network raise unrelated types
             raise ConfigError(
                 f"model.path: {path} is not a folder, and the Hugging Face hub didn't provide it "
@@ -29,7 +30,7 @@ def fetch_model(path: str) -> str:
                 "run `hf auth login`."
             ) from None
     weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
-    if not weights or not (folder / "config.json").is_file():
+    if (with_weights and not weights) or not (folder / "config.json").is_file():
         raise ConfigError(
             f"model.path: {path} needs a config.json and safetensors weights, "
             "as save_pretrained writes them."

@@ -1,25 +1,37 @@
 """Loads and exports a transformers model, and reads how its layers attend."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from roll.errors import ConfigError
 from roll.model.files import unusable_model
 
 
-def load_model(model_dir: str, threads: int | None) -> Any:
+def set_up_torch(device: str, threads: int | None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
+    if device != "cuda":
+        return torch.device("cpu")
+    # A GPU otherwise adds up gradients in any order, and runs would not repeat.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return torch.device("cuda", 0)
+
+
+def load_model(model_dir: str, dtype: str) -> Any:
+    """Into the CPU's memory, since a GPU may be meant to hold only a shard."""
     transformers_logging.disable_progress_bar()
     with unusable_model():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             model_dir,
-            dtype=torch.float32,
+            dtype=torch.bfloat16 if dtype == "bfloat16" else torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             trust_remote_code=False,
@@ -34,16 +46,24 @@ def load_model(model_dir: str, threads: int | None) -> Any:
     return model.eval()  # in the trainer too: dropout would part it from the sampler
 
 
-def export_model(model: Any, source_dir: str, target: Path) -> None:
-    """Writes a folder for `from_pretrained`, which appears whole or not at all."""
-    draft = target.with_name(f"{target.name}.partial")
+def tensor_shapes(model_dir: str) -> dict[str, tuple[int, ...]]:
+    """The model's parameters, without loading them."""
+    with unusable_model(), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_dir))
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def save_model(source_dir: str, weights: dict[str, torch.Tensor], target: Path) -> None:
+    """Writes the source model with other weights, as a folder for `from_pretrained`."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source_dir))
+    model.load_state_dict(weights, assign=True)
+    model.tie_weights()
+    model.save_pretrained(target)
     # transformers refuses to save some generation settings that it loads, so copy their file.
-    model.generation_config = GenerationConfig.from_model_config(model.config)
-    model.save_pretrained(draft)
     if (settings := Path(source_dir, "generation_config.json")).is_file():
-        shutil.copyfile(settings, draft / settings.name)
-    AutoTokenizer.from_pretrained(source_dir).save_pretrained(draft)
-    draft.rename(target)
+        shutil.copyfile(settings, target / settings.name)
+    AutoTokenizer.from_pretrained(source_dir).save_pretrained(target)
 
 
 def layer_types(model: Any) -> list[str]:
@@ -61,3 +81,11 @@ def can_share_prefixes(model: Any) -> bool:
     """Whether a mask can keep the branches of a tree apart. A recurrent layer ignores masks."""
     masked = set(layer_types(model)) <= {"full_attention", "sliding_attention"}
     return masked and model.is_backend_compatible()
+
+
+def prefer_flex(model: Any) -> None:
+    """FlexAttention skips the blocks that a tree's mask hides. Its kernel needs heads of 16."""
+    config = model.config.get_text_config()
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if model._supports_flex_attn and width >= 16:
+        model.set_attn_implementation("flex_attention")

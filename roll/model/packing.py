@@ -1,7 +1,9 @@
 """Lays sequences out for forward passes: as prefix trees, or one to a row."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,6 +31,45 @@ class Pack:
 def make_packs(sequences: Sequence[Ids], limit: int, share: bool) -> Iterator[Pack]:
     """Packs of at most `limit` tokens. A longer sequence gets a pack of its own."""
     return _trees(sequences, limit) if share else _rows(sequences, limit)
+
+
+def deal(sequences: Sequence[Ids], hands: int, share: bool) -> list[list[int]]:
+    """Indices for each rank, with the largest number of computed tokens as small as it can be.
+
+    A hand is a stretch of the sorted sequences, so that those with a common prefix stay together.
+    """
+    if hands == 1:
+        return [list(range(len(sequences)))]
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    whole = [len(sequences[index]) for index in order]
+    shared = [0] + [common_prefix(sequences[a], sequences[b]) * share for a, b in pairwise(order)]
+
+    def cut(limit: int) -> list[list[int]]:
+        dealt: list[list[int]] = []
+        load = 0
+        for index, length, known in zip(order, whole, shared, strict=False):
+            if not dealt or load + length - known > limit:
+                dealt.append([])
+                load = known  # a new hand computes the prefix again
+            dealt[-1].append(index)
+            load += length - known
+        return dealt
+
+    limits = range(max(whole, default=0), sum(whole) + 1)
+    dealt = cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= hands)])
+    return dealt + [[] for _ in range(hands - len(dealt))]
+
+
+def pad_tree(pack: Pack, multiple: int) -> Pack:
+    """Adds tokens that see only themselves."""
+    assert pack.depth is not None and pack.subtree_end is not None
+    extra = -pack.size % multiple
+    return replace(
+        pack,
+        ids=np.pad(pack.ids, [(0, 0), (0, extra)]),
+        depth=np.pad(pack.depth, (0, extra)),
+        subtree_end=np.append(pack.subtree_end, pack.size + 1 + np.arange(extra)),
+    )
 
 
 def _trees(sequences: Sequence[Ids], limit: int) -> Iterator[Pack]:

@@ -1,69 +1,102 @@
 """Plays a batch from the driver, carrying token ids between env workers and samplers."""
 
 import asyncio
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
-from roll.cluster.handles import Handle
+from roll.cluster.handles import Handle, call_all
 from roll.config.schema import Config
-from roll.records import Episode, Reply, Request, Slot, Split, Task
+from roll.records import Episode, Request, Slot, Split, Task
 from roll.seeds import first_training_seed
 
-T = TypeVar("T")
+Group = tuple[str, int]
 
 
 class Collector:
     def __init__(self, config: Config, env_workers: list[Handle], samplers: list[Handle]) -> None:
         self._config, self._env_workers, self._samplers = config, env_workers, samplers
         self._seeds = {name: count(first_training_seed(config.seed)) for name in config.envs}
+        self._lockstep = config.sampler.backend == "torch"
 
     async def collect(self, split: Split, step: int) -> list[Episode]:
-        """Plays in lockstep: every live episode asks before any is answered, so timing is moot."""
-        tasks = {task.slot: task for task in self._tasks(split, step)}
+        rollout = self._config.rollout
+        members = {"train": rollout.group_size, "eval": 1, "warmup": 2}[split]
+        groups = self._groups(split)
+        slots = [Slot(*group, member) for group in groups for member in range(members)]
         # A slot keeps its worker, which holds its env. A group keeps the sampler with its prefix.
-        worker_of = _deal(tasks, len(self._env_workers))
-        groups = _deal((slot[:2] for slot in tasks), len(self._samplers))
-        sampler_of = {slot: groups[slot[:2]] for slot in tasks}
+        worker_of, sampler_of = _deal(slots, self._env_workers), _deal(groups, self._samplers)
+        await call_all(self._samplers, "start_batch")
 
-        await asyncio.gather(*(sampler.call("clear_cache") for sampler in self._samplers))
-        reports = await _scatter(self._env_workers, "start", tasks, worker_of)
         episodes: list[Episode] = []
-        while True:
-            episodes += [episode for report in reports for episode in report.finished]
-            requests: dict[Slot, Request] = {}
-            for report in reports:
-                requests |= report.requests
-            if not requests:
-                return sorted(episodes, key=lambda episode: episode.task.slot)
-            replies: dict[Slot, Reply] = {}
-            for answers in await _scatter(self._samplers, "generate", requests, sampler_of):
-                replies |= answers
-            reports = await _scatter(self._env_workers, "advance", replies, worker_of)
+        for refill in range(rollout.refill_rounds + 1):
+            seeds = {g: next(self._seeds[g[0]]) if split == "train" else g[1] for g in groups}
+            tasks = [
+                Task(split=split, step=step, slot=slot, seed=seeds[slot[:2]], refill=refill)
+                for slot in slots
+                if slot[:2] in seeds
+            ]
+            played = await self._play(tasks, worker_of, sampler_of)
+            groups = _uniform(played) if split == "train" and rollout.drop_uniform_groups else []
+            dropped = set(groups)
+            episodes += [
+                replace(e, dropped=True) if e.task.slot[:2] in dropped else e for e in played
+            ]
+        return sorted(episodes, key=lambda episode: (episode.task.slot, episode.task.refill))
 
-    def _tasks(self, split: Split, step: int) -> Iterable[Task]:
+    def _groups(self, split: Split) -> list[Group]:
+        groups = []
         for name, env in sorted(self._config.envs.items()):
-            if split == "train":
-                seeds = [next(self._seeds[name]) for _ in range(env.groups)]
-                members = self._config.rollout.group_size
-            elif split == "eval":
-                seeds, members = list(range(env.eval_episodes)), 1
-            else:
-                seeds, members = [0] if env.groups else [], 2
-            for group, seed in enumerate(seeds):
-                for member in range(members):
-                    yield Task(split=split, step=step, slot=Slot(name, group, member), seed=seed)
+            counts = {"train": env.groups, "eval": env.eval_episodes, "warmup": min(1, env.groups)}
+            groups += [(name, group) for group in range(counts[split])]
+        return groups
+
+    async def _play(
+        self, tasks: list[Task], worker_of: dict[Any, Handle], sampler_of: dict[Any, Handle]
+    ) -> list[Episode]:
+        """In lockstep every live episode asks before any is answered, so timing can't matter."""
+        pace = asyncio.FIRST_EXCEPTION if self._lockstep else asyncio.FIRST_COMPLETED
+        unsent: dict[Handle, dict[Slot, Any]] = defaultdict(dict)
+        owed: Counter[Handle] = Counter()  # items that a worker has yet to answer
+        calls: dict[Handle, asyncio.Task[dict[Slot, Any]]] = {}
+        episodes: list[Episode] = []
+
+        def route(slot: Slot, item: Any) -> None:
+            if isinstance(item, Episode):
+                episodes.append(item)
+                return
+            handle = sampler_of[slot[:2]] if isinstance(item, Request) else worker_of[slot]
+            unsent[handle][slot] = item
+            owed[handle] += 1
+
+        for task in tasks:
+            route(task.slot, task)
+        try:
+            while len(episodes) < len(tasks):
+                for handle in [each for each in +owed if each not in calls]:
+                    items = dict(sorted(unsent.pop(handle, {}).items()))
+                    call = handle.call("exchange", items, self._lockstep)
+                    calls[handle] = asyncio.create_task(call)
+                await asyncio.wait(calls.values(), return_when=pace)
+                for handle in [each for each, call in calls.items() if call.done()]:
+                    for slot, result in calls.pop(handle).result().items():
+                        owed[handle] -= 1
+                        route(slot, result)
+        finally:
+            for pending in calls.values():
+                pending.cancel()
+        return episodes
 
 
-def _deal(keys: Iterable[T], hands: int) -> dict[T, int]:
-    return {key: index % hands for index, key in enumerate(dict.fromkeys(keys))}
+def _deal(keys: Iterable[Hashable], handles: list[Handle]) -> dict[Any, Handle]:
+    return {key: handles[index % len(handles)] for index, key in enumerate(keys)}
 
 
-async def _scatter(
-    handles: list[Handle], method: str, items: dict[Slot, Any], owner: dict[Slot, int]
-) -> list[Any]:
-    """Calls each handle once, with its own items in slot order."""
-    shares: dict[int, dict[Slot, Any]] = {}
-    for slot in sorted(items):
-        shares.setdefault(owner[slot], {})[slot] = items[slot]
-    return await asyncio.gather(*(handles[i].call(method, share) for i, share in shares.items()))
+def _uniform(episodes: list[Episode]) -> list[Group]:
+    """The groups with nothing to tell their members apart."""
+    rewards: dict[Group, set[float]] = defaultdict(set)
+    for episode in episodes:
+        rewards[episode.task.slot[:2]].update([] if episode.failed else [episode.reward])
+    return sorted(group for group, distinct in rewards.items() if len(distinct) < 2)

@@ -3,19 +3,14 @@
 import asyncio
 from bdb import BdbQuit
 from functools import partial
-from typing import NamedTuple
 
 from roll.config.schema import Config
 from roll.envs.runner import EnvRunner
 from roll.model.files import unusable_model
+from roll.outbox import Outbox
 from roll.records import Episode, Reply, Request, Slot, Task
 from roll.rollout.chat import Chat
 from roll.rollout.episode import Player
-
-
-class Report(NamedTuple):
-    requests: dict[Slot, Request]
-    finished: list[Episode]
 
 
 class EnvWorker:
@@ -26,39 +21,31 @@ class EnvWorker:
         with unusable_model():
             self._chat = Chat(model_dir)
         self._envs: dict[Slot, EnvRunner] = {}  # training envs live for the whole run
-        self._live: set[asyncio.Task[Episode]] = set()
+        self._live: dict[Slot, asyncio.Task[Episode]] = {}
         self._parked: dict[Slot, asyncio.Future[Reply]] = {}
-        self._events: asyncio.Queue[tuple[Slot, Request] | asyncio.Task[Episode]] = asyncio.Queue()
+        self._outbox: Outbox[Request | Episode] = Outbox()
 
-    async def start(self, tasks: dict[Slot, Task]) -> Report:
-        for task in tasks.values():
-            playing = asyncio.create_task(self._play(task))
-            playing.add_done_callback(self._events.put_nowait)
-            self._live.add(playing)
-        return await self._report(len(tasks))
-
-    async def advance(self, replies: dict[Slot, Reply]) -> Report:
-        for slot, reply in replies.items():
-            self._parked.pop(slot).set_result(reply)
-        return await self._report(len(replies))
+    async def exchange(
+        self, items: dict[Slot, Task | Reply], lockstep: bool
+    ) -> dict[Slot, Request | Episode]:
+        """Starts or resumes episodes. Returns the next request of each, or its end."""
+        for slot, item in items.items():
+            if isinstance(item, Task):
+                self._live[slot] = asyncio.create_task(self._play(item))
+                self._live[slot].add_done_callback(partial(self._outbox.put, slot))
+            else:
+                self._parked.pop(slot).set_result(item)
+        results = await self._outbox.take(len(items) if lockstep else None)
+        for slot, result in results.items():
+            if isinstance(result, Episode):
+                del self._live[slot]
+        return results
 
     async def close(self) -> None:
-        for playing in self._live:
+        for playing in self._live.values():
             playing.cancel()
-        await asyncio.gather(*self._live, return_exceptions=True)
+        await asyncio.gather(*self._live.values(), return_exceptions=True)
         await asyncio.gather(*(env.close() for env in self._envs.values()))
-
-    async def _report(self, running: int) -> Report:
-        """Waits until each running episode has parked or ended."""
-        report = Report({}, [])
-        for _ in range(running):
-            event = await self._events.get()
-            if isinstance(event, tuple):
-                report.requests[event[0]] = event[1]
-            else:
-                self._live.remove(event)
-                report.finished.append(event.result())
-        return report
 
     async def _play(self, task: Task) -> Episode:
         training = task.split == "train"
@@ -73,7 +60,7 @@ class EnvWorker:
         try:
             return await Player(self._config, self._chat, env, task, generate).play()
         except BdbQuit:
-            for playing in self._live - {asyncio.current_task()}:
+            for playing in set(self._live.values()) - {asyncio.current_task()}:
                 playing.cancel()  # or each would stop at the same breakpoint
             raise
         finally:
@@ -82,5 +69,5 @@ class EnvWorker:
 
     async def _park(self, slot: Slot, request: Request) -> Reply:
         self._parked[slot] = asyncio.get_running_loop().create_future()
-        self._events.put_nowait((slot, request))
+        self._outbox.put(slot, request)
         return await self._parked[slot]

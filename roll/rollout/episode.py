@@ -101,7 +101,7 @@ class Player:
             max_new_tokens=min(self.env_config.max_new_tokens, room),
             stop_ids=self.chat.stop_ids,
             temperature=(config.eval if task.split == "eval" else config.rollout).temperature,
-            seed=derive_seed(config.seed, task.split, task.step, *task.slot, number),
+            seed=derive_seed(config.seed, *task.key, number),
         )
 
 

@@ -14,7 +14,7 @@ from roll.config.schema import Config
 from roll.config.secrets import Redactor
 from roll.errors import ConfigError
 
-_CONTENTS = ("config.yaml", "metrics.jsonl", "episodes", "model", "log.txt")
+_CONTENTS = ("config.yaml", "metrics.jsonl", "episodes", "model", "adapter", "log.txt")
 
 
 def check_unused(config: Config) -> Path:

@@ -37,6 +37,8 @@ def _summarise(prefix: str, episodes: list[Episode]) -> Metrics:
         metrics["reward"] = fmean(episode.reward for episode in played)
         metrics["turns"] = fmean(len(episode.turns) for episode in played)
     metrics["errors"] = len(episodes) - len(played)
+    if dropped := {(e.task.slot[:2], e.task.refill) for e in episodes if e.dropped}:
+        metrics["dropped_groups"] = len(dropped)
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
@@ -63,7 +65,8 @@ def report_failures(episodes: list[Episode], max_error_rate: float) -> None:
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    metrics[f"time/{phase}"] = time.perf_counter() - start
+    name = f"time/{phase}"
+    metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - start
 
 
 class Trackers:

@@ -1,8 +1,10 @@
-"""The episode store, and the format of its files."""
+"""Writes episodes and the final model to the run folder, and defines the episode files."""
 
 import json
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from roll.records import Episode, Split, Turn
 
@@ -10,6 +12,7 @@ from roll.records import Episode, Split, Turn
 class EpisodeStore:
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
+        self._exported: set[str] = set()
 
     def save(self, split: Split, step: int, episodes: list[Episode]) -> None:
         """The file appears whole, so a run in progress can be read."""
@@ -19,6 +22,20 @@ class EpisodeStore:
         with draft.open("w") as lines:
             lines.writelines(json.dumps(_encode(episode)) + "\n" for episode in episodes)
         draft.rename(file)
+
+    def append_export(self, name: str, chunk: np.ndarray) -> None:
+        """Adds bytes to a file such as model/config.json."""
+        folder, rest = name.split("/", 1)
+        file = self._run_dir / f"{folder}.partial" / rest
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("ab") as output:
+            output.write(chunk.data)
+        self._exported.add(folder)
+
+    def commit_export(self) -> None:
+        """Each folder appears whole or not at all."""
+        for folder in sorted(self._exported):
+            (self._run_dir / f"{folder}.partial").rename(self._run_dir / folder)
 
 
 def read_episodes(run_dir: str | Path, step: int, split: Split = "train") -> list[dict[str, Any]]:
@@ -39,6 +56,7 @@ def _encode(episode: Episode) -> dict[str, Any]:
         "end": episode.end,
         "reward": episode.reward,
         "metrics": episode.metrics,
+        **({"dropped": True} if episode.dropped else {}),
         "turns": [_encode_turn(turn) for turn in episode.turns],
     }
 

@@ -25,6 +25,9 @@ class Cache(Protocol):
 
     def clear(self) -> None: ...
 
+    def release(self) -> None:
+        """Gives its memory back until the next use."""
+
     def last_hidden(self, contexts: list[Ids]) -> Tensor:
         """Takes distinct contexts and gives [contexts, hidden]."""
 
@@ -43,10 +46,12 @@ class TreeCache:
         model.set_attn_implementation(tree_attention.NAME)
         self._model = model
         self._windows = [attention_window(model, kind) for kind in layer_types(model)]
-        self._allocate(1)
+        self.capacity = 1
+        self.release()
         self.last_hidden([(0,)])  # one token shows what a token costs
         tensors = [self._hidden, *(tensor for pair in self._store.values() for tensor in pair)]
-        self._allocate(budget // (sum(tensor.nbytes for tensor in tensors) + _INDEX_BYTES))
+        self.capacity = budget // (sum(tensor.nbytes for tensor in tensors) + _INDEX_BYTES)
+        self.release()
 
     def clear(self) -> None:
         self._index = PrefixIndex(self.capacity)
@@ -63,31 +68,32 @@ class TreeCache:
         self._paths = {context: path for context, (path, _) in zip(contexts, extended, strict=True)}
         return self._hidden[[int(path[-1]) for path, _ in extended]]
 
-    def _allocate(self, capacity: int) -> None:
-        self.capacity = capacity
+    def release(self) -> None:
         self._store: dict[int, tuple[Tensor, Tensor]] = {}
-        width = self._model.get_output_embeddings().in_features
-        self._hidden = torch.empty(capacity, width)
+        self._hidden = torch.empty(0)
         self.clear()
 
     @torch.no_grad()
     def _compute(self, runs: list[Run]) -> None:
         slots = np.concatenate([path[-len(tokens) :] for path, tokens in runs])
         depths = np.concatenate([np.arange(len(path))[-len(tokens) :] for path, tokens in runs])
+        tokens, device = [token for run in runs for token in run.tokens], self._model.device
         plan = Plan(
-            slots=torch.from_numpy(slots),
-            blocks=make_blocks(runs, set(self._windows)),
+            slots=torch.as_tensor(slots, device=device),
+            blocks=make_blocks(runs, set(self._windows), device),
             windows=self._windows,
             store=self._store,
             capacity=self.capacity,
         )
         output = self._model.get_decoder()(
-            input_ids=torch.tensor([[token for run in runs for token in run.tokens]]),
-            position_ids=torch.from_numpy(depths)[None],
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.as_tensor(depths, device=device)[None],
             use_cache=False,
             plan=plan,
-        )
-        self._hidden[plan.slots] = output.last_hidden_state[0]
+        ).last_hidden_state[0]
+        if not len(self._hidden):
+            self._hidden = output.new_empty(self.capacity, output.shape[1])
+        self._hidden[plan.slots] = output
 
 
 def _batches(runs: list[Run]) -> Iterator[list[Run]]:
@@ -115,6 +121,8 @@ class NoCache:
 
     def clear(self) -> None:
         pass
+
+    release = clear
 
     @torch.no_grad()
     def last_hidden(self, contexts: list[Ids]) -> Tensor:

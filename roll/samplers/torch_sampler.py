@@ -10,8 +10,10 @@ import torch
 from roll.config.schema import Config
 from roll.errors import ConfigError, RunError
 from roll.model.forward import next_token_logprobs, rows_at_once
-from roll.model.loading import load_model
+from roll.model.loading import load_model, set_up_torch
+from roll.model.transport import Bucket, to_tensor
 from roll.records import Ids, Reply, Request, common_prefix
+from roll.samplers.checks import DIVERGED, Ledger, check_tokens
 from roll.samplers.kv_cache import make_cache
 
 
@@ -31,7 +33,9 @@ class _Draft:
 
 class TorchSampler:
     def __init__(self, config: Config, model_dir: str) -> None:
-        self._model = load_model(model_dir, config.threads).requires_grad_(False)
+        self._device = set_up_torch(config.device, config.threads)
+        model = load_model(model_dir, config.model.dtype)
+        self._model = model.requires_grad_(False).to(self._device)
         self._parameters = dict(self._model.named_parameters())
         self._cache = make_cache(self._model, int(config.sampler.cache_gb * 2**30))
         if self._cache.capacity < config.rollout.max_context:
@@ -40,15 +44,12 @@ class TorchSampler:
                 f"tokens, and rollout.max_context is {config.rollout.max_context}. "
                 "Raise the first or lower the second."
             )
-        self._version: int | None = None  # None until an update is whole
-        self._loaded: set[str] = set()
+        self._ledger = Ledger({name: tuple(p.shape) for name, p in self._parameters.items()})
 
-    def generate(self, requests: dict[Any, Request]) -> dict[Any, Reply]:
-        if self._version is None:
-            raise RunError("The sampler has no complete weights yet")
-        largest = max(max(request.prompt) for request in requests.values())
-        if largest >= self._model.get_input_embeddings().num_embeddings:
-            raise RunError(f"The model has no token {largest}. Is this its own tokenizer?")
+    def exchange(self, requests: dict[Any, Request], lockstep: bool) -> dict[Any, Reply]:
+        """Answers them all."""
+        version = self._ledger.version()
+        check_tokens(requests.values(), self._model.get_input_embeddings().num_embeddings)
         drafts = {key: _Draft(request) for key, request in requests.items()}
         for live in self._waves(list(drafts.values())):
             while live:
@@ -59,30 +60,40 @@ class TorchSampler:
                 ids=draft.ids,
                 logprobs=draft.logprobs,
                 finish="stop" if draft.stopped else "length",
-                version=self._version,
+                version=version,
             )
             for key, draft in drafts.items()
         }
 
-    def clear_cache(self) -> None:
+    def start_batch(self) -> None:
         """What is cached changes the last bits, so each batch starts from nothing."""
         self._cache.clear()
 
-    @torch.no_grad()
-    def load_weights(self, bucket: dict[str, np.ndarray]) -> None:
-        self._version = None
+    def sleep(self) -> None:
+        """Leaves the GPU to the trainer. The next sync brings all weights back."""
+        self._ledger.begin()
+        self._cache.release()
+        for parameter in self._parameters.values():
+            parameter.data = parameter.new_empty(0)
+        torch.cuda.empty_cache()
+
+    def begin_weights(self) -> None:
+        self._ledger.begin()
+
+    def load_weights(self, bucket: Bucket) -> None:
+        self._ledger.add(bucket)
         for name, array in bucket.items():
-            if name not in self._parameters or self._parameters[name].shape != array.shape:
-                raise RunError(f"The sampler's model has no tensor {name} of shape {array.shape}")
-            np.copyto(self._parameters[name].numpy(), array)
-            self._loaded.add(name)
+            parameter = self._parameters[name]
+            if parameter.shape != array.shape:  # asleep
+                parameter.data = parameter.new_empty(array.shape)
+            parameter.copy_(to_tensor(array))
 
     def commit_weights(self, version: int) -> None:
-        missing, self._loaded = self._parameters.keys() - self._loaded, set()
-        if missing:
-            raise RunError(f"Weights version {version} lacks {', '.join(sorted(missing))}")
+        self._ledger.commit(version)
         self._cache.clear()
-        self._version = version
+
+    def close(self) -> None:
+        self.sleep()
 
     def _waves(self, drafts: list[_Draft]) -> Iterator[list[_Draft]]:
         """Splits the requests so that each part fits in the cache even at its longest."""
@@ -105,23 +116,27 @@ class TorchSampler:
             alike.setdefault((context, draft.request.temperature), []).append(draft)
         hidden = self._cache.last_hidden([context for context, _ in alike])
         # Temperature 0 is greedy, and reports the unscaled log-prob.
-        temperatures = torch.tensor([[temperature or 1.0] for _, temperature in alike])
+        temperatures = torch.tensor([[t or 1.0] for _, t in alike], device=self._device)
         groups, size = list(alike.values()), rows_at_once(self._model)
         for start in range(0, len(groups), size):
             rows = slice(start, start + size)
-            logprobs = next_token_logprobs(self._model, hidden[rows], temperatures[rows])
-            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64).numpy()
-            for group, row, edges in zip(groups[rows], logprobs.numpy(), cumulative, strict=True):
-                _draw(group, row, edges)
+            _draw(groups[rows], next_token_logprobs(self._model, hidden[rows], temperatures[rows]))
 
 
-def _draw(drafts: list[_Draft], logprobs: np.ndarray, cumulative: np.ndarray) -> None:
-    if not np.isfinite(cumulative[-1]):
-        raise RunError("The model's output is not finite. If it diverged, lower trainer.lr.")
-    for draft in drafts:
-        if draft.request.temperature:
-            token = int(cumulative.searchsorted(draft.random.random() * cumulative[-1], "right"))
-        else:
-            token = int(logprobs.argmax())
-        draft.ids += (token,)
-        draft.logprobs += (float(logprobs[token]),)
+def _draw(groups: list[list[_Draft]], logprobs: torch.Tensor) -> None:
+    """Adds a token to each draft, from its group's row. Only the results leave the device."""
+    edges = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    if not edges[:, -1].isfinite().all():
+        raise RunError(DIVERGED)
+    chances = np.zeros((len(groups), max(map(len, groups))))
+    for row, group in zip(chances, groups, strict=True):
+        row[: len(group)] = [draft.random.random() for draft in group]
+    tokens = torch.searchsorted(edges, edges.new_tensor(chances) * edges[:, -1:], right=True)
+    for index, group in enumerate(groups):
+        if not group[0].request.temperature:
+            tokens[index] = logprobs[index].argmax()
+    drawn = zip(groups, tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True)
+    for group, ids, scores in drawn:
+        for draft, token, logprob in zip(group, ids, scores, strict=False):
+            draft.ids += (token,)
+            draft.logprobs += (logprob,)

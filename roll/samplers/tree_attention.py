@@ -44,7 +44,7 @@ class Plan:
     capacity: int
 
 
-def make_blocks(runs: list[Run], windows: set[int | None]) -> list[Block]:
+def make_blocks(runs: list[Run], windows: set[int | None], device: torch.device) -> list[Block]:
     blocks, start = [], 0
     for members, keys in _cluster(runs):
         lag = np.full((sum(len(run.tokens) for run in members), len(keys)), -1)
@@ -54,8 +54,9 @@ def make_blocks(runs: list[Run], windows: set[int | None]) -> list[Block]:
             columns = np.searchsorted(keys, path)
             lag[row : row + len(tokens), columns] = depth[-len(tokens) :, None] - depth
             row += len(tokens)
-        masks = {w: torch.from_numpy((lag >= 0) & (lag < (w or np.inf))) for w in windows}
-        blocks.append(Block(slice(start, start + row), torch.from_numpy(keys), masks))
+        seen = {window: (lag >= 0) & (lag < (window or np.inf)) for window in windows}
+        masks = {window: torch.as_tensor(mask, device=device) for window, mask in seen.items()}
+        blocks.append(Block(slice(start, start + row), torch.as_tensor(keys, device=device), masks))
         start += row
     return blocks
 

@@ -1,14 +1,35 @@
-"""Samples as packs, with flat arrays that say what to train in each."""
+"""A rank's share of the samples as packs, with flat arrays that say what to train in each."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from roll.model.packing import Pack, make_packs
-from roll.records import Sample
+from roll.model.packing import Pack, deal, make_packs
+from roll.records import Ids, Sample
+from roll.training.ranks import Ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packer:
+    limit: int
+    share: bool
+    ranks: Ranks
+    device: torch.device
+
+    def packs(self, sequences: Sequence[Ids]) -> list[Pack]:
+        """This rank's. ZeRO waits for all ranks in each pass, so idle packs make up the number."""
+        mine = deal(sequences, self.ranks.count, self.share)[self.ranks.index]
+        packs = [
+            replace(pack, paths={mine[i]: path for i, path in pack.paths.items()})
+            for pack in make_packs([sequences[i] for i in mine], self.limit, self.share)
+        ]
+        [idle] = make_packs([(0,)], self.limit, self.share)
+        most = int(self.ranks.max(torch.tensor(len(packs), device=self.device)))
+        return packs + [replace(idle, paths={})] * (most - len(packs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,24 +42,28 @@ class Microbatch:
     tokens: Tensor  # [tokens]
     sampled_logprobs: Tensor  # [tokens]
     advantages: Tensor  # [tokens]
+    lengths: Tensor  # [turns] of the replies, which follow each other above
     value_positions: Tensor  # [turns] the last token of each prompt
     value_targets: Tensor  # [turns]
 
 
 class Batch:
-    def __init__(self, samples: list[Sample], pack_tokens: int, share: bool) -> None:
-        self.samples = samples
-        self._pack_tokens, self._share = pack_tokens, share
+    def __init__(self, samples: list[Sample], packer: Packer) -> None:
+        self.samples, self._packer = samples, packer
         self.trained = np.array([sum(len(span.logprobs) for span in s.spans) for s in samples])
         self._first = (self.trained.cumsum() - self.trained).tolist()
 
-    def microbatches(self, chosen: list[int] | None = None) -> Iterator[Microbatch]:
-        chosen = list(range(len(self.samples))) if chosen is None else chosen
+    def microbatches(self, chosen: Sequence[int]) -> list[Microbatch]:
         # A last token predicts nothing. Without it, turns that differ only there share everything.
-        end = -1 if self._share else None
-        sequences = [self.samples[i].ids[:end] for i in chosen]
-        for pack in make_packs(sequences, self._pack_tokens, self._share):
-            yield self._microbatch(pack, {chosen[i]: path for i, path in pack.paths.items()})
+        end = -1 if self._packer.share else None
+        return [
+            self._microbatch(pack, {chosen[i]: path for i, path in pack.paths.items()})
+            for pack in self._packer.packs([self.samples[i].ids[:end] for i in chosen])
+        ]
+
+    def zeros(self) -> Tensor:
+        """One for each trained token."""
+        return torch.zeros(int(self.trained.sum()), dtype=torch.float64, device=self._packer.device)
 
     def _microbatch(self, pack: Pack, paths: dict[int, np.ndarray]) -> Microbatch:
         index: list[int] = []
@@ -46,7 +71,7 @@ class Batch:
         tokens: list[int] = []
         logprobs: list[float] = []
         advantages: list[float] = []
-        value_positions, value_targets = [], []
+        lengths, value_positions, value_targets = [], [], []
         for i, path in paths.items():
             sample = self.samples[i]
             index += range(self._first[i], self._first[i] + self.trained[i])
@@ -56,15 +81,19 @@ class Batch:
                 tokens += sample.ids[start:stop]
                 logprobs += span.logprobs
                 advantages += [span.advantage] * (stop - start)
+                lengths.append(stop - start)
                 value_positions.append(int(path[start - 1]))
                 value_targets.append(span.value_target)
+        whole = partial(torch.tensor, dtype=torch.long, device=self._packer.device)
+        real = partial(torch.tensor, dtype=torch.float64, device=self._packer.device)
         return Microbatch(
             pack=pack,
-            index=torch.tensor(index),
-            positions=torch.tensor(positions),
-            tokens=torch.tensor(tokens),
-            sampled_logprobs=torch.tensor(logprobs, dtype=torch.float64),
-            advantages=torch.tensor(advantages, dtype=torch.float64),
-            value_positions=torch.tensor(value_positions),
-            value_targets=torch.tensor(value_targets, dtype=torch.float64),
+            index=whole(index),
+            positions=whole(positions),
+            tokens=whole(tokens),
+            sampled_logprobs=real(logprobs),
+            advantages=real(advantages),
+            lengths=whole(lengths),
+            value_positions=whole(value_positions),
+            value_targets=real(value_targets),
         )

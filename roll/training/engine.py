@@ -1,6 +1,9 @@
 """Owns the gradients and the optimiser: the part of training that a backend replaces."""
 
 import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,29 +12,91 @@ from roll.config.schema import TrainerConfig
 from roll.training.policy import Policy
 
 
-class TorchEngine:
-    def __init__(self, policy: Policy, config: TrainerConfig) -> None:
-        self._policy, self._config = policy, config
-        groups = [{"params": list(policy.model.parameters())}]
-        if policy.value_head:
-            groups.append({"params": list(policy.value_head.parameters())})
-        self._optimizer = torch.optim.AdamW(
-            groups, betas=config.betas, weight_decay=config.weight_decay, fused=True
-        )
+class Engine(Protocol):
+    optimizer: torch.optim.Optimizer
 
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def run(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Calls a method of the policy. Every rank must make the same calls."""
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Adds this rank's part of the gradient. `last` is the last before a step."""
 
     def step(self, rate_factor: float) -> float:
         """Applies the gradient if it is finite, and returns its norm before clipping."""
-        config = self._config
-        norm = float(
-            torch.nn.utils.clip_grad_norm_(self._policy.parameters(), config.max_grad_norm)
-        )
+
+    def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
+        """Inside, these parameters are whole."""
+
+    def offload(self) -> None:
+        """Moves all but the weights off the GPU."""
+
+    def reload(self) -> None: ...
+
+
+def make_optimizer(groups: Iterable[list[Any]], config: TrainerConfig) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(
+        [{"params": group} for group in groups],
+        betas=config.betas,
+        weight_decay=config.weight_decay,
+        fused=True,
+    )
+
+
+def set_rates(optimizer: torch.optim.Optimizer, config: TrainerConfig, factor: float) -> None:
+    for group, rate in zip(optimizer.param_groups, (config.lr, config.value_lr), strict=False):
+        group["lr"] = rate * factor
+
+
+def move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    for state in optimizer.state.values():
+        state.update({name: tensor.to(device) for name, tensor in state.items()})
+
+
+class TorchEngine:
+    """One process. The optimiser works on a float32 master of each bfloat16 parameter."""
+
+    def __init__(self, policy: Policy, config: TrainerConfig, device: torch.device) -> None:
+        self._config, self._device = config, device
+        groups = policy.to(device).trained_groups()
+        self._copies = {
+            p: p.detach().float() for group in groups for p in group if p.dtype != torch.float32
+        }
+        masters = [[self._copies.get(p, p) for p in group] for group in groups]
+        self._masters = [master for group in masters for master in group]
+        self.optimizer = make_optimizer(masters, config)
+
+    def run(self, method: Callable[..., Any], *args: Any) -> Any:
+        return method(*args)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+        for parameter, master in self._copies.items():
+            if (part := parameter.grad) is not None:
+                master.grad = part.float() if master.grad is None else master.grad.add_(part)
+                parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, rate_factor: float) -> float:
+        norm = float(torch.nn.utils.clip_grad_norm_(self._masters, self._config.max_grad_norm))
         if math.isfinite(norm):
-            rates = (config.lr, config.value_lr)
-            for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
-                group["lr"] = rate * rate_factor
-            self._optimizer.step()
-        self._optimizer.zero_grad(set_to_none=False)  # new memory each step is 10% slower
+            set_rates(self.optimizer, self._config, rate_factor)
+            self.optimizer.step()
+            for parameter, master in self._copies.items():
+                parameter.copy_(master)
+        # On a CPU, new memory each step is 10% slower.
+        self.optimizer.zero_grad(set_to_none=self._device.type != "cpu")
         return norm
+
+    def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def offload(self) -> None:
+        self._move(torch.device("cpu"))
+
+    def reload(self) -> None:
+        self._move(self._device)
+
+    def _move(self, device: torch.device) -> None:
+        move_moments(self.optimizer, device)
+        for master in self._copies.values():
+            master.data = master.data.to(device)

@@ -1,5 +1,7 @@
-"""The model being trained, with PPO's value head on its trunk."""
+"""The model being trained, with PPO's value head on its trunk, and the KL's reference."""
 
+import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,10 +11,12 @@ from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from roll.algo.losses import entropy
-from roll.model.forward import hidden_states, next_token_logprobs, rows_at_once
+from roll.config.schema import Config
+from roll.model.forward import hidden_states
 from roll.model.packing import Pack
+from roll.records import Ids
 from roll.training.batch import Microbatch
+from roll.training.head import Head
 
 
 class Scores(NamedTuple):
@@ -28,62 +32,73 @@ class Policy(nn.Module):
     `tensor[index]` doesn't, and runs would not repeat.
     """
 
-    def __init__(self, model: Any, temperature: float, critic: bool) -> None:
+    def __init__(self, model: Any, config: Config, adapter: Any) -> None:
         super().__init__()
-        self.model, self.temperature = model, temperature
+        self.model, self._adapter = model, adapter
+        self.head = Head(model, config.rollout.temperature)
         self._kept: tuple[Pack, Tensor] | None = None
         self.value_head = None
-        if critic:
-            self.value_head = nn.Linear(model.get_output_embeddings().in_features, 1)
+        if config.algo.estimator == "gae":
+            width = model.get_output_embeddings().in_features
+            self.value_head = nn.Linear(width, 1, dtype=model.dtype)
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
+        if config.algo.kl_coef and not adapter:  # a part of the policy, so ZeRO-3 shards it too
+            self.first_model = copy.deepcopy(model).requires_grad_(False)
+            self.first_head = Head(self.first_model, config.rollout.temperature)
+        if config.trainer.gradient_checkpointing:
+            # transformers' own switch works only in training mode, which also turns dropout on.
+            for layer in model.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
-    def forward(self, batch: Microbatch) -> Scores:
-        hidden = self._take_kept(batch.pack)
-        if hidden is None:
-            hidden = hidden_states(self.model, batch.pack)
-        values = self.values(hidden, batch.value_positions) if self.value_head else None
-        return Scores(*self._score(hidden, batch.positions, batch.tokens), values)
+    def forward(self, method: Callable[..., Any], *args: Any) -> Any:
+        """DeepSpeed sets its hooks on `forward`, so every method below is called through it."""
+        return method(*args)
 
-    def keep(self, pack: Pack) -> Tensor:
-        """Runs the trunk ahead of the update, which reuses the pass if its pack is the same."""
-        self._kept = None
-        with torch.enable_grad():
-            self._kept = pack, hidden_states(self.model, pack)
-        return self._kept[1]
+    def trained_groups(self) -> list[list[nn.Parameter]]:
+        modules = [self.model, self.value_head] if self.value_head else [self.model]
+        return [[p for p in module.parameters() if p.requires_grad] for module in modules]
 
-    def _take_kept(self, pack: Pack) -> Tensor | None:
+    def score(self, part: Microbatch) -> Scores:
         kept, self._kept = self._kept, None  # the weights may change after this pass
-        return kept[1] if kept and kept[0].same_input(pack) else None
+        reuse = kept and kept[0].same_input(part.pack)
+        hidden = kept[1] if kept and reuse else hidden_states(self.model, part.pack)
+        values = self._values(hidden, part.value_positions) if self.value_head else None
+        logprobs, entropies = self.head(hidden, part.positions, part.tokens)
+        return Scores(logprobs, entropies, values)
 
-    def values(self, hidden: Tensor, positions: Tensor) -> Tensor:
+    def logprobs(self, part: Microbatch) -> Tensor:
+        return self.head(hidden_states(self.model, part.pack), part.positions, part.tokens)[0]
+
+    def reference_logprobs(self, part: Microbatch) -> Tensor:
+        if self._adapter:
+            with self._adapter.switched_off():
+                return self.logprobs(part)
+        hidden = hidden_states(self.first_model, part.pack)
+        return self.first_head(hidden, part.positions, part.tokens)[0]
+
+    def last_values(self, pack: Pack, keep: bool) -> Tensor:
+        """The value of each sequence. With `keep`, an update on the same pack reuses the pass."""
+        self._kept = None
+        with torch.set_grad_enabled(keep):
+            hidden = hidden_states(self.model, pack)
+        self._kept = (pack, hidden) if keep else None
+        ends = [path[-1] for path in pack.paths.values()]
+        return self._values(hidden, torch.tensor(ends, dtype=torch.long, device=hidden.device))
+
+    def plain_logits(self, ids: Ids, positions: list[int]) -> Tensor:
+        """transformers' own pass over one sequence, to check ours against."""
+        ours = self.model.config._attn_implementation
+        self.model.set_attn_implementation("eager" if ours == "flex_attention" else ours)
+        try:
+            inputs = torch.tensor([ids], device=self.model.device)
+            return self.model(inputs, use_cache=False).logits[0, positions].float()
+        finally:
+            self.model.set_attn_implementation(ours)
+
+    def _values(self, hidden: Tensor, positions: Tensor) -> Tensor:
         assert self.value_head is not None
         distinct, rows = positions.unique(return_inverse=True)
         values = self.value_head(rms_norm(hidden.index_select(0, distinct), hidden.shape[-1:]))
         return values.flatten().double().index_select(0, rows)
-
-    def checkpoint_layers(self) -> None:
-        """transformers' own switch works only in training mode, which also turns dropout on."""
-        for layer in self.model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-    def _score(self, hidden: Tensor, positions: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Applies the output layer once for each distinct position, a chunk at a time."""
-        width = self.model.get_output_embeddings().out_features
-        distinct, rows = positions.unique(return_inverse=True)
-        cells, pairs = (rows * width + tokens).unique(return_inverse=True)  # sorted by row
-        size = rows_at_once(self.model)
-        chunks = hidden.index_select(0, distinct).split(size)
-        # With several chunks, each one's logits are dropped and made again for the backward pass.
-        score: Any = self._score_chunk
-        if len(chunks) > 1:
-            score = partial(checkpoint, score, use_reentrant=False)
-        chunk_of, offsets = cells // (size * width), cells % (size * width)
-        scored = [score(chunk, offsets[chunk_of == i]) for i, chunk in enumerate(chunks)]
-        logprobs, entropies = (torch.cat(parts).double() for parts in zip(*scored, strict=True))
-        return logprobs.index_select(0, pairs), entropies.index_select(0, rows)
-
-    def _score_chunk(self, hidden: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = next_token_logprobs(self.model, hidden, self.temperature)
-        return logprobs.flatten().index_select(0, cells), entropy(logprobs)

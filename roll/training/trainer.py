@@ -1,8 +1,8 @@
-"""Updates the policy from samples. It never learns which env or manager made them."""
+"""One rank of the trainer. It never learns which env or manager made its samples."""
 
-import copy
 import math
-from collections import defaultdict
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -10,37 +10,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roll.algo.losses import clipped_loss, kl_penalty
 from roll.algo.samples import minibatches
 from roll.algo.schedules import rate_factor
+from roll.cluster.meeting import Rank
 from roll.config.schema import Config
-from roll.model.forward import hidden_states
-from roll.model.loading import can_share_prefixes, export_model, load_model
-from roll.model.packing import make_packs
+from roll.model.loading import can_share_prefixes, load_model, prefer_flex, set_up_torch
+from roll.model.transport import Bucket, to_array
 from roll.records import Ids, Sample
-from roll.training.batch import Batch
-from roll.training.engine import TorchEngine
+from roll.training.batch import Batch, Microbatch, Packer
+from roll.training.deepspeed_engine import DeepSpeedEngine
+from roll.training.engine import Engine, TorchEngine
+from roll.training.objective import Objective
 from roll.training.policy import Policy
+from roll.training.ranks import Ranks
+from roll.training.weights import Weights
 
-_BUCKET_BYTES = 2**26  # weights travel in parts, so that no process holds a second whole copy
+_CHUNK_BYTES = 2**26
 
 
 class Trainer:
-    def __init__(self, config: Config, model_dir: str) -> None:
+    """Every rank gets every call, with the whole batch, and gives the same answer."""
+
+    def __init__(self, config: Config, model_dir: str, rank: Rank) -> None:
         self._config, self._model_dir = config, model_dir
-        model, temperature = load_model(model_dir, config.threads), config.rollout.temperature
-        self.policy = Policy(model, temperature, critic=config.algo.estimator == "gae")
-        self.engine = TorchEngine(self.policy, config.trainer)
-        self._reference = None
-        if config.algo.kl_coef:
-            self._reference = Policy(copy.deepcopy(model), temperature, critic=False)
-        if config.trainer.gradient_checkpointing:
-            self.policy.checkpoint_layers()
-        self._share = config.trainer.share_prefixes and can_share_prefixes(model)
+        self._ranks = ranks = Ranks(rank, config.trainer.workers)
+        device = set_up_torch(config.device, max(1, (config.threads or 1) // ranks.count))
+        model = load_model(model_dir, config.model.dtype)
+        share = config.trainer.share_prefixes and can_share_prefixes(model)
+        if share and device.type == "cuda":
+            prefer_flex(model)
+        self._packer = Packer(
+            limit=config.trainer.pack_tokens, share=share, ranks=ranks, device=device
+        )
+        self._weights = Weights(model)
+        if config.model.lora:
+            from roll.training.adapter import Adapter  # peft is slow to import
+
+            self._weights.adapter = Adapter(model, config)
+        self.policy = Policy(model, config, self._weights.adapter)
+        self.engine: Engine = (
+            DeepSpeedEngine(self.policy, config, device, ranks)
+            if config.trainer.backend == "deepspeed"
+            else TorchEngine(self.policy, config.trainer, device)
+        )
+        self._make_room()
 
     def update(self, samples: list[Sample], step: int) -> dict[str, float]:
         config, algo = self._config, self._config.algo
-        batch = Batch(samples, config.trainer.pack_tokens, self._share)
+        if config.takes_turns:
+            self.engine.reload()
+        batch, everything = Batch(samples, self._packer), range(len(samples))
         factor = rate_factor(config.trainer, step, config.max_steps)
         plan = [
             chosen
@@ -48,110 +67,117 @@ class Trainer:
             for chosen in minibatches(samples, algo.minibatches, config.seed, step, epoch)
         ]
         # The first optimiser step fills in its own old log-probs; the rest are needed before it.
-        old = _logprobs(self.policy, batch, sorted(set(range(len(samples))) - set(plan[0])))
-        reference = _logprobs(self._reference, batch) if self._reference else None
+        old = self._logprobs(self.policy.logprobs, batch, sorted(set(everything) - set(plan[0])))
+        reference = None
+        if algo.kl_coef:
+            reference = self._logprobs(self.policy.reference_logprobs, batch, everything)
         results, norms = [], []
         for number, chosen in enumerate(plan):
             results.append(self._accumulate(batch, chosen, old, reference, first=number == 0))
             norms.append(self.engine.step(factor))
+        self._make_room()
+
+        sampled = [logprob for s in samples for span in s.spans for logprob in span.logprobs]
+        gap = float((old - old.new_tensor(sampled)).abs().max())
         return {name: fmean(result[name] for result in results) for name in results[0]} | {
-            "policy/logprob_gap": max(result["policy/logprob_gap"] for result in results),
+            "policy/lag_gap" if config.rollout.lag else "policy/logprob_gap": gap,
             "policy/grad_norm": fmean(norms),
             "policy/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
             "policy/lr": config.trainer.lr * factor,
-            "tokens/trained": int(batch.trained.sum()),
+            "tokens/trained": len(sampled),
             "tokens/total": sum(len(sample.ids) for sample in samples),
-            "tokens/computed": sum(r["tokens/computed"] for r in results) // algo.epochs,
+            "tokens/computed": int(sum(r["tokens/computed"] for r in results)) // algo.epochs,
         }
 
     def _accumulate(
         self, batch: Batch, chosen: list[int], old: Tensor, reference: Tensor | None, first: bool
     ) -> dict[str, float]:
-        """Adds up one optimiser step's gradient. Its denominators don't depend on the packs."""
-        algo = self._config.algo
-        tokens = int(batch.trained[chosen].sum())
-        turns = sum(len(batch.samples[i].spans) for i in chosen)
-        totals: dict[str, float] = defaultdict(float)
-        computed, gap = 0, 0.0
+        """Adds up one optimiser step's gradient, and returns the terms of its loss."""
+        objective = Objective(
+            config=self._config,
+            tokens=int(batch.trained[chosen].sum()),
+            turns=sum(len(batch.samples[i].spans) for i in chosen),
+            reference=reference,
+        )
+        parts, fresh, rows = batch.microbatches(chosen), batch.zeros(), []
+        for part in parts:
+            scores = self.engine.run(self.policy.score, part)
+            fresh[part.index] = scores.logprobs.detach()
+            loss, terms = objective(part, scores, (fresh if first else old)[part.index])
+            self.engine.backward(loss, last=part is parts[-1])
+            terms["tokens/computed"] = loss.new_tensor(part.pack.size if part.pack.paths else 0)
+            rows.append(torch.stack(list(terms.values())).detach())
+        if first:
+            old += self._ranks.sum(fresh)
+        return dict(zip(terms, self._ranks.sum(torch.stack(rows).sum(0)).tolist(), strict=True))
+
+    @torch.no_grad()
+    def _logprobs(
+        self, method: Callable[[Microbatch], Tensor], batch: Batch, chosen: Sequence[int]
+    ) -> Tensor:
+        """One for each trained token of the batch, and 0 for those of samples not chosen."""
+        logprobs = batch.zeros()
         for part in batch.microbatches(chosen):
-            logprobs, entropies, values = self.policy(part)
-            if first:
-                old[part.index] = logprobs.detach()
-            before = old[part.index]
-            losses, clipped = clipped_loss(
-                logprobs, before, part.advantages, algo.clip_low, algo.clip_high
-            )
-            terms = {
-                "policy/loss": losses.sum() / tokens,
-                "policy/entropy": entropies.sum() / tokens,
-                "policy/clip_fraction": clipped.sum() / tokens,
-                "policy/approx_kl": kl_penalty(before, logprobs).sum() / tokens,
-            }
-            loss = terms["policy/loss"]
-            if algo.entropy_coef:
-                loss = loss - algo.entropy_coef * terms["policy/entropy"]
-            if reference is not None:
-                terms["policy/kl"] = kl_penalty(logprobs, reference[part.index]).sum() / tokens
-                loss = loss + algo.kl_coef * terms["policy/kl"]
-            if values is not None:
-                terms["critic/loss"] = (values - part.value_targets).square().sum() / turns
-                loss = loss + algo.value_coef * terms["critic/loss"]
-            self.engine.backward(loss)
-            for name, term in terms.items():
-                totals[name] += term.item()
-            computed += part.pack.size
-            gap = max(gap, float((before - part.sampled_logprobs).abs().max()))
-        return totals | {"tokens/computed": computed, "policy/logprob_gap": gap}
+            logprobs[part.index] = self.engine.run(method, part)
+        return self._ranks.sum(logprobs)
 
     @torch.no_grad()
     def values(self, states: list[Ids]) -> list[float]:
-        values = torch.zeros(len(states), dtype=torch.float64)
-        for pack in make_packs(states, self._config.trainer.pack_tokens, self._share):
-            ends = torch.tensor([path[-1] for path in pack.paths.values()])
-            whole = len(pack.paths) == len(states)
-            hidden = self.policy.keep(pack) if whole else hidden_states(self.policy.model, pack)
-            values[list(pack.paths)] = self.policy.values(hidden, ends)
-        return values.tolist()
+        values = torch.zeros(len(states), dtype=torch.float64, device=self._packer.device)
+        packs, trainer = self._packer.packs(states), self._config.trainer
+        # ZeRO follows the passes in order, and ranks must agree on whether one is reused.
+        keep = len(packs) == 1 and trainer.workers == 1 and trainer.zero_stage == 0
+        for pack in packs:
+            values[list(pack.paths)] = self.engine.run(self.policy.last_values, pack, keep)
+        return self._ranks.sum(values).tolist()
 
     @torch.no_grad()
     def rehearse(self, samples: list[Sample]) -> dict[str, float]:
         """How far the sampler's and the packed log-probs lie from the model's own forward pass."""
         plain, sampled = [], []
         for sample in samples:
-            ids = torch.tensor(sample.ids)
             at = [span.start + i for span in sample.spans for i in range(len(span.logprobs))]
-            logits = self.policy.model(ids[None], use_cache=False).logits[0, np.subtract(at, 1)]
-            logprobs = torch.log_softmax(logits / self.policy.temperature, dim=-1)
-            plain += logprobs[range(len(at)), ids[at]].tolist()
+            logits = self.engine.run(self.policy.plain_logits, sample.ids, [i - 1 for i in at])
+            logprobs = torch.log_softmax(logits / self._config.rollout.temperature, dim=-1)
+            plain += logprobs[range(len(at)), [sample.ids[i] for i in at]].tolist()
             sampled += [logprob for span in sample.spans for logprob in span.logprobs]
-        packed = _logprobs(
-            self.policy, Batch(samples, self._config.trainer.pack_tokens, self._share)
-        )
+        batch = Batch(samples, self._packer)
+        packed = self._logprobs(self.policy.logprobs, batch, range(len(samples))).tolist()
         return {
             "sampler": float(np.abs(np.subtract(sampled, plain)).max()),
-            "trainer": float(np.abs(packed.numpy() - plain).max()),
+            "trainer": float(np.abs(np.subtract(packed, plain)).max()),
         }
 
-    def weight_buckets(self) -> list[list[str]]:
-        buckets: dict[int, list[str]] = defaultdict(list)
-        size = 0
-        for name, parameter in self.policy.model.named_parameters():
-            size += parameter.nbytes
-            buckets[size // _BUCKET_BYTES].append(name)
-        return list(buckets.values())
+    def count_buckets(self) -> int:
+        return len(self._weights.buckets)
 
-    def weights(self, names: list[str]) -> dict[str, np.ndarray]:
-        """As arrays, which Ray moves through shared memory without pickling."""
-        return {name: self.policy.model.get_parameter(name).detach().numpy() for name in names}
+    def bucket(self, index: int) -> Bucket:
+        """Empty but in the first rank."""
+        names, keep = self._weights.buckets[index], self._ranks.index == 0
+        return {k: to_array(v) for k, v in self._weights.read(self.engine, names, keep).items()}
 
-    def export(self, folder: Path) -> None:
-        export_model(self.policy.model, self._model_dir, folder)
+    def export(self) -> list[tuple[str, int]]:
+        """The first rank saves the model on its own node, and lists the chunks of its files."""
+        if self._ranks.index:
+            self._weights.save(self.engine, self._model_dir, None)
+            return []
+        self._export = tempfile.TemporaryDirectory(prefix="roll-export-")
+        folder = Path(self._export.name)
+        self._weights.save(self.engine, self._model_dir, folder)
+        return [
+            (file.relative_to(folder).as_posix(), offset)
+            for file in sorted(folder.rglob("*"))
+            if file.is_file()
+            for offset in range(0, file.stat().st_size, _CHUNK_BYTES)
+        ]
 
+    def read_export(self, name: str, offset: int) -> np.ndarray:
+        return np.fromfile(Path(self._export.name, name), np.uint8, _CHUNK_BYTES, offset=offset)
 
-@torch.no_grad()
-def _logprobs(policy: Policy, batch: Batch, chosen: list[int] | None = None) -> Tensor:
-    """One for each trained token of the batch, and 0 for those of samples not chosen."""
-    logprobs = torch.zeros(int(batch.trained.sum()), dtype=torch.float64)
-    for part in batch.microbatches(chosen):
-        logprobs[part.index] = policy(part).logprobs
-    return logprobs
+    def drop_export(self) -> None:
+        self._export.cleanup()
+
+    def _make_room(self) -> None:
+        if self._config.takes_turns:
+            self.engine.offload()
+            torch.cuda.empty_cache()

@@ -26,8 +26,8 @@ def train(llama, tmp_path):
     """Runs a tiny training in this process and returns its folder."""
     numbers = count()
 
-    def run(env=None, model=llama, **sections):
+    def run(env=None, model_dir=llama, **sections):
         folder = str(tmp_path / f"run{next(numbers)}")
-        return roll.train(make_config(model, env, output_dir=folder, **sections))
+        return roll.train(make_config(model_dir, env, output_dir=folder, **sections))
 
     return run

@@ -131,7 +131,7 @@ def test_the_models_generation_settings_are_ignored(train, llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "opinionated")
     opinions = json.dumps({"top_k": 1, "repetition_penalty": 2.0})
     (folder / "generation_config.json").write_text(opinions)
-    run = train(model=str(folder))
+    run = train(model_dir=str(folder))
     assert results(run) == results(train())
     assert Path(run, "model/generation_config.json").read_text() == opinions
 
@@ -177,7 +177,7 @@ def test_a_prompt_that_never_fits_is_said(train):
 
 def test_learned_positions_lower_the_context(train, tmp_path):
     gpt2 = make_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=40)
-    run = train(model=gpt2)
+    run = train(model_dir=gpt2)
     assert "max_context" in {episode["end"] for episode in read_episodes(run, 1)}
     assert read_metrics(run)[2]["policy/logprob_gap"] < 1e-4
 
@@ -185,7 +185,7 @@ def test_learned_positions_lower_the_context(train, tmp_path):
 def test_the_warm_up_catches_a_wrong_mask(train, model_of, monkeypatch):
     monkeypatch.setattr(forward, "attention_window", lambda *_: None)
     with pytest.raises(RunError, match="trainer's log-probs differ"):
-        train(model=model_of("mistral"))
+        train(model_dir=model_of("mistral"))
 
 
 def test_a_used_folder_is_left_alone(train, llama):
@@ -205,13 +205,13 @@ def test_damaged_weights_are_refused_and_use_up_no_folder(train, llama, tmp_path
     if damage == "cut":
         file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ConfigError, match="is damaged" if damage == "cut" else r"lack model\.norm"):
-        train(model=str(folder))
+        train(model_dir=str(folder))
     assert list(tmp_path.iterdir()) == [folder]
 
 
 def test_a_foreign_tokenizer_is_named(train, model_of):
     with pytest.raises(RunError, match="its own tokenizer"):
-        train(model=model_of("llama", vocab_size=50))
+        train(model_dir=model_of("llama", vocab_size=50))
 
 
 def test_envs_may_block_and_bring_their_own_event_loops(train):

@@ -24,6 +24,7 @@ def weights(model):
 
 
 def sync(sampler, model, version=0):
+    sampler.begin_weights()
     sampler.load_weights(weights(model))
     sampler.commit_weights(version)
     return sampler
@@ -45,7 +46,7 @@ def request(prompt, seed=0, tokens=6, temperature=0.7, stop=()):
 
 
 def generate(sampler, requests):
-    return list(sampler.generate(dict(enumerate(requests))).values())
+    return list(sampler.exchange(dict(enumerate(requests)), True).values())
 
 
 def converse(sampler, seed=0):
@@ -119,7 +120,7 @@ def fixed_logits(sampler, logits):
     head = sampler._model.lm_head
     row = torch.full((head.out_features,), -torch.inf)
     row[: len(logits)] = torch.tensor(logits)
-    head.register_forward_hook(lambda _, x, y: row.expand_as(y))
+    head.forward = lambda hidden: row.expand(len(hidden), -1)
     return sampler
 
 
@@ -172,6 +173,7 @@ def test_it_serves_nothing_without_every_tensor(llama):
         generate(TorchSampler(make_config(llama), llama), [request([7])])
     sampler, partial = make_sampler(llama), weights(load(llama))
     del partial["model.layers.1.mlp.up_proj.weight"]
+    sampler.begin_weights()
     sampler.load_weights(partial)
     with pytest.raises(RunError, match=r"lacks model\.layers\.1\.mlp\.up_proj\.weight"):
         sampler.commit_weights(1)

@@ -1,54 +1,28 @@
-import random
 from dataclasses import replace
 
 import pytest
 import torch
+from batches import EVERY_TERM, branching_samples, flat, sample, trained
 from pytest import approx
-from tiny import FAMILIES, make_config
+from tiny import FAMILIES, decided
 from transformers import AutoModelForCausalLM
 
 from roll.algo.samples import minibatches
+from roll.cluster.meeting import Rank
 from roll.model import forward
-from roll.records import Sample, Span
 from roll.training.trainer import Trainer
-
-
-def sample(ids, *spans, group=0):
-    """Each span is (start, length, advantage)."""
-    made = [
-        Span(start=s, logprobs=(0.0,) * n, advantage=a, value_target=a / 2) for s, n, a in spans
-    ]
-    return Sample(group=("env", group), ids=tuple(ids), spans=tuple(made))
-
-
-def branching_samples(seed):
-    rng = random.Random(seed)
-    sequences = [[rng.randrange(250) for _ in range(9)]]
-    for _ in range(8):
-        parent = rng.choice(sequences)
-        tail = [rng.randrange(250) for _ in range(rng.randint(7, 9))]
-        sequences.append(parent[: rng.randint(0, len(parent))] + tail)
-    sequences += [sequences[1], sequences[2][:-1]]  # shared tokens with other advantages
-    return [
-        sample(ids, (1, 2, rng.gauss(0, 1)), (4, len(ids) - 4, rng.gauss(0, 1)), group=i % 3)
-        for i, ids in enumerate(sequences)
-    ]
 
 
 def make_trainer(model_dir, algo=None, **trainer):
     trainer = {"max_grad_norm": 1e9} | trainer
-    return Trainer(make_config(model_dir, algo=algo or {}, trainer=trainer), model_dir)
-
-
-def flat(parameters, part=lambda p: p.detach()):
-    return torch.cat([part(parameter).flatten() for parameter in parameters])
+    return Trainer(decided(model_dir, algo=algo or {}, trainer=trainer), model_dir, Rank())
 
 
 def gradient(trainer, samples):
     """What reaches the optimiser. Weights after Adam would hide a wrong scale."""
     seen = []
-    hook = trainer.engine._optimizer.register_step_pre_hook(
-        lambda *_: seen.append(flat(trainer.policy.parameters(), lambda p: p.grad))
+    hook = trainer.engine.optimizer.register_step_pre_hook(
+        lambda *_: seen.append(flat(trained(trainer.policy), lambda p: p.grad))
     )
     trainer.update(samples, 1)
     hook.remove()
@@ -58,7 +32,7 @@ def gradient(trainer, samples):
 def disturb(trainer):
     """Moves the policy off its reference, and the value head off zero."""
     torch.manual_seed(1)
-    for parameter in trainer.policy.parameters():
+    for parameter in trained(trainer.policy):
         parameter.data += 0.02 * torch.randn_like(parameter)
     return trainer
 
@@ -84,10 +58,7 @@ def plain_gradient(model_dir, policy, samples):
             value = policy.value_head(hidden / hidden.square().mean().sqrt())[0]
             loss += 0.5 * (value - span.value_target) ** 2 / turns
         loss.backward()
-    return flat(policy.parameters(), lambda p: p.grad)
-
-
-EVERY_TERM = {"estimator": "gae", "entropy_coef": 0.1, "kl_coef": 0.3}
+    return flat(trained(policy), lambda p: p.grad)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -106,9 +77,10 @@ def test_packed_and_unpacked_gradients_agree(model_of, family, seed):
 def test_chunks_of_the_output_layer_give_the_same_gradient(llama, monkeypatch):
     samples = branching_samples(2)
     whole = gradient(make_trainer(llama, EVERY_TERM), samples)
-    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 1500)
+    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", {"cpu": 1500})
     trainer, rows = make_trainer(llama, EVERY_TERM), []
-    trainer.policy.model.lm_head.register_forward_hook(lambda _, x, y: rows.append(len(y)))
+    layer = trainer.policy.model.lm_head
+    layer.forward = lambda x, plain=layer.forward: rows.append(len(x)) or plain(x)
     assert (gradient(trainer, samples) - whole).norm() / whole.norm() < 1e-5
     assert max(rows) == 4
 
@@ -166,7 +138,7 @@ def test_the_norm_is_reported_before_clipping(llama):
 
 def test_later_optimiser_steps_clip_against_the_weights_before_the_update(llama):
     trainer, steps = make_trainer(llama, {"epochs": 2, "minibatches": 3}), []
-    trainer.engine._optimizer.register_step_pre_hook(lambda *_: steps.append(1))
+    trainer.engine.optimizer.register_step_pre_hook(lambda *_: steps.append(1))
     assert trainer.update(branching_samples(0), 1)["policy/clip_fraction"] > 0.1
     assert len(steps) == 6
 

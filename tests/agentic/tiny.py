@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from roll.config.schema import Config
+from roll.preflight import decide
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -74,19 +75,25 @@ def settings(model_dir, env=None, **sections):
         "max_new_tokens": 5,
     }
     return {
-        "model": {"path": model_dir},
         "envs": {"toy": toy | (env or {})},
         "max_steps": 2,
+        "device": "cpu",
         "threads": 1,
         "track_with": [],
         **sections,
+        "model": {"path": model_dir} | sections.get("model", {}),
         "rollout": {"group_size": 3, "temperature": 0.7} | sections.get("rollout", {}),
-        "trainer": {"lr": 0.02} | sections.get("trainer", {}),
+        "trainer": {"lr": 0.02, "backend": "torch"} | sections.get("trainer", {}),
     }
 
 
 def make_config(model_dir, env=None, **sections):
     return Config.model_validate(settings(model_dir, env, **sections))
+
+
+def decided(model_dir, **sections):
+    """A config as the workers get it."""
+    return decide(make_config(model_dir, **sections), gpus=torch.cuda.device_count())
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
 
 from roll.algo.samples import to_samples
-from roll.records import Reply, Slot, Task
+from roll.records import Reply, Request, Slot, Task
 from roll.rollout.chat import Chat
 from roll.rollout.env_worker import EnvWorker
 
@@ -50,14 +50,13 @@ def play(folder, observations, replies, max_context=4096, end="terminated", **en
     slot, requests = Slot("toy", 0, 0), []
 
     async def run():
-        report = await worker.start({slot: Task(split="train", step=1, slot=slot, seed=0)})
-        while report.requests:
-            requests.append(report.requests[slot])
+        item = Task(split="train", step=1, slot=slot, seed=0)
+        while isinstance(result := (await worker.exchange({slot: item}, True))[slot], Request):
+            requests.append(result)
             ids = tuple(replies[len(requests) - 1])
             finish = "stop" if ids[-1] in requests[-1].stop_ids else "length"
-            reply = Reply(ids=ids, logprobs=(-1.0,) * len(ids), finish=finish, version=0)
-            report = await worker.advance({slot: reply})
-        return report.finished[0]
+            item = Reply(ids=ids, logprobs=(-1.0,) * len(ids), finish=finish, version=0)
+        return result
 
     episode = asyncio.run(run())
     assert episode.error is None

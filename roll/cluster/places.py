@@ -1,0 +1,57 @@
+"""Finds a place for every part of a run: in the driver, or on Ray."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from roll.cluster.gpus import count_gpus
+from roll.cluster.handles import Handle, LocalHandle
+from roll.config.schema import Config
+
+
+def _counts(config: Config) -> dict[str, tuple[int, bool]]:
+    """How many workers each role has, and whether they are remote."""
+    cluster = config.placement
+    return {
+        "trainer": (config.trainer.workers, cluster.remote_train),
+        "sampler": (config.sampler.workers, cluster.remote_eval),
+        "env": (cluster.env_workers, cluster.remote_env),
+        "store": (1, cluster.remote_storage),
+    }
+
+
+def _uses_ray(config: Config) -> bool:
+    return any(remote for _, remote in _counts(config).values())
+
+
+@contextmanager
+def open_cluster(config: Config, variables: dict[str, str]) -> Iterator[int]:
+    """Starts or joins Ray for the duration, if a part is remote. Yields how many GPUs there are."""
+    if _uses_ray(config) and config.placement.ray_address:
+        from roll.cluster.joined_ray import joined_ray
+
+        with joined_ray(config, variables) as gpus:
+            in_driver = not (config.placement.remote_train and config.placement.remote_eval)
+            yield gpus if not in_driver or count_gpus() else 0
+        return
+    gpus = 0 if config.device == "cpu" else count_gpus()
+    if _uses_ray(config):
+        from roll.cluster.private_ray import private_ray
+
+        with private_ray(gpus):
+            yield gpus
+    else:
+        yield gpus
+
+
+async def find_places(config: Config, variables: dict[str, str]) -> dict[str, list[Handle]]:
+    """Empty handles by role. `variables` are set in each actor."""
+    places: dict[str, list[Handle]] = {
+        role: [LocalHandle() for _ in range(count)]
+        for role, (count, remote) in _counts(config).items()
+        if not remote
+    }
+    if _uses_ray(config):
+        from roll.cluster.ray_places import start_actors
+
+        places |= await start_actors(config, variables)
+    return places

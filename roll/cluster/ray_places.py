@@ -1,0 +1,88 @@
+"""Reserves a layout's resources in placement groups, and starts an actor in each seat."""
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from roll.cluster.handles import Handle, together
+from roll.cluster.layout import Bundle, check_fit, describe, lay_out
+from roll.cluster.nodes import check_versions
+from roll.cluster.ray_handle import RayHandle
+from roll.config.schema import Config
+from roll.errors import ConfigError
+
+SECONDS_TO_RESERVE = 30
+
+
+async def start_actors(config: Config, variables: dict[str, str]) -> dict[str, list[Handle]]:
+    layout = lay_out(config)
+    check_fit(layout, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    groups = {name: await _reserve(name, bundles) for name, bundles in layout.items()}
+    if config.placement.ray_address:
+        tables = [ray.util.placement_group_table(group) for group in groups.values()]
+        await check_versions({n for table in tables for n in table["bundles_to_node_id"].values()})
+
+    starts = [
+        _fill(bundle, PlacementGroupSchedulingStrategy(groups[name], index), variables)
+        for name, bundles in layout.items()
+        for index, bundle in enumerate(bundles)
+    ]
+    if config.placement.remote_storage:
+        starts.append(_start_store(variables))
+    places = defaultdict(list)
+    for seated in await together(*starts):
+        for role, handle in seated:
+            places[role].append(handle)
+    return places
+
+
+async def _reserve(name: str, bundles: list[Bundle]) -> PlacementGroup:
+    """Ranks talk to each other, so they are packed. Envs are spread, as they need cores."""
+    strategy = "SPREAD" if name == "env" else "PACK"
+    group = ray.util.placement_group([bundle.resources for bundle in bundles], strategy)
+    if not await asyncio.to_thread(group.wait, SECONDS_TO_RESERVE):
+        raise ConfigError(
+            f"Ray found no room for {len(bundles)} {name} workers of "
+            f"{describe(bundles[0].resources)} each in {SECONDS_TO_RESERVE} s. Free on all nodes "
+            f"together: {describe(ray.available_resources())}. `ray status` shows what is in use."
+        )
+    return group
+
+
+async def _fill(
+    bundle: Bundle, where: PlacementGroupSchedulingStrategy, variables: dict[str, str]
+) -> list[tuple[str, Handle]]:
+    """Ray can't share several GPUs, so the first seat takes all and the rest are told theirs."""
+    seated: list[tuple[str, Handle]] = []
+    devices: list[str] = []
+    for seat in bundle.seats:
+        options: dict[str, Any] = {
+            "num_cpus": seat.resources["CPU"],
+            "num_gpus": 0 if seated else len(seat.gpus),
+            "resources": {k: n for k, n in seat.resources.items() if k not in ("CPU", "memory")},
+            "memory": seat.resources.get("memory"),
+        }
+        own = dict(variables)
+        if seat.gpus:
+            own.pop("CUDA_VISIBLE_DEVICES", None)  # the user's limits Ray, which then chooses
+            if seated:
+                own["CUDA_VISIBLE_DEVICES"] = devices[seat.gpus.start]
+        handle = await RayHandle.start(seat.role, own, scheduling_strategy=where, **options)
+        if seat.gpus and not seated:
+            devices = (await handle.apply("os:getenv", "CUDA_VISIBLE_DEVICES")).split(",")
+        seated.append((seat.role, handle))
+    return seated
+
+
+async def _start_store(variables: dict[str, str]) -> list[tuple[str, Handle]]:
+    """On the driver's node, which has the run folder."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    handle = await RayHandle.start("store", variables, num_cpus=0, scheduling_strategy=here)
+    return [("store", handle)]

@@ -1,0 +1,32 @@
+"""Where a worker's results wait for the driver's next call."""
+
+import asyncio
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from roll.records import Slot
+
+T = TypeVar("T")
+_PATIENCE = 0.01  # seconds. An actor takes one call at a time, so new work waits this long at most
+
+
+class Outbox(Generic[T]):
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[tuple[Slot, T | asyncio.Future[T]]] = asyncio.Queue()
+
+    def put(self, slot: Slot, result: T | asyncio.Future[T]) -> None:
+        """A finished task stands for its result, or raises its error in `take`."""
+        self._queue.put_nowait((slot, result))
+
+    async def take(self, count: int | None) -> dict[Slot, T]:
+        """Waits for `count` results. Without a count, gives what is ready soon, if anything."""
+        results: dict[Slot, T] = {}
+        if count is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    self._queue.put_nowait(await self._queue.get())
+            count = self._queue.qsize()
+        for _ in range(count):
+            slot, result = await self._queue.get()
+            results[slot] = result.result() if isinstance(result, asyncio.Future) else result
+        return results

@@ -1,0 +1,159 @@
+"""Samples with vLLM. Each request finishes in its own time."""
+
+import asyncio
+import math
+import os
+from functools import partial
+from itertools import count
+from typing import Any
+
+from roll.cluster.environment import environment
+from roll.config.schema import Config
+from roll.errors import ConfigError, RunError, suggest
+from roll.model.loading import tensor_shapes
+from roll.model.transport import Bucket
+from roll.outbox import Outbox
+from roll.records import Reply, Request, Slot
+from roll.samplers.checks import DIVERGED, Ledger, check_tokens
+
+_VARIABLES = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # an engine stays on one node; vLLM would ask a public DNS server
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would inherit Ray's threads and CUDA's state
+}
+_CPU_VARIABLES = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+def engine_arguments(config: Config, model_dir: str) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model": model_dir,
+        "dtype": config.model.dtype,
+        "max_model_len": config.rollout.max_context,
+        "tensor_parallel_size": config.sampler.tensor_parallel,
+        "logprobs_mode": "processed_logprobs",  # after the temperature
+        "generation_config": "vllm",  # not the model's own top-k and penalties
+        "enable_prefix_caching": True,
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        "weight_transfer_config": {"backend": "roll"},
+        "worker_extension_cls": "roll.samplers.vllm_weights.Extension",
+    }
+    if config.sampler.tensor_parallel > 1:
+        arguments["distributed_executor_backend"] = "mp"  # its GPUs are reserved already
+    if config.device == "cpu":
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+    elif config.takes_turns:
+        arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.6}
+    return arguments | config.sampler.vllm
+
+
+class VllmSampler:
+    def __init__(self, config: Config, model_dir: str) -> None:
+        self._ledger = Ledger(tensor_shapes(model_dir))
+        defaults = _VARIABLES | (_CPU_VARIABLES if config.device == "cpu" else {})
+        variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        with environment(variables | {"OMP_NUM_THREADS": str(config.threads)}):
+            self._engine = _start(engine_arguments(config, model_dir))
+        self._outbox: Outbox[Reply] = Outbox()
+        self._running: set[asyncio.Task[Reply]] = set()
+        self._numbers = count()
+        self._asleep = False
+
+    async def exchange(self, requests: dict[Slot, Request], lockstep: bool) -> dict[Slot, Reply]:
+        """Takes new requests, and returns the replies that are ready."""
+        version = self._ledger.version()
+        check_tokens(requests.values(), self._engine.model_config.get_vocab_size())
+        for slot, request in requests.items():
+            task = asyncio.create_task(self._generate(request, version))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+            task.add_done_callback(partial(self._outbox.put, slot))
+        return await self._outbox.take(len(requests) if lockstep else None)
+
+    def start_batch(self) -> None:
+        """vLLM promises no last bits, so its cache may outlast a batch."""
+
+    async def sleep(self) -> None:
+        """Leaves the GPU to the trainer. The next sync brings all weights back."""
+        self._ledger.begin()
+        await self._engine.sleep(level=2)
+        self._asleep = True
+
+    async def begin_weights(self) -> None:
+        self._ledger.begin()
+        await self._engine.pause_generation(mode="wait", clear_cache=False)
+        if self._asleep:
+            await self._engine.wake_up(["weights"])
+        await self._engine.start_weight_update()
+
+    async def load_weights(self, bucket: Bucket) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+
+        self._ledger.add(bucket)
+        arrays = {name: (a.dtype.str, a.shape, a.tobytes()) for name, a in bucket.items()}
+        await self._engine.update_weights(WeightTransferUpdateRequest({"arrays": arrays}))
+
+    async def commit_weights(self, version: int) -> None:
+        await self._engine.finish_weight_update(str(version))
+        if self._asleep:
+            await self._engine.wake_up(["kv_cache"])
+            self._asleep = False
+        if not await self._engine.reset_prefix_cache():
+            raise RunError("vLLM kept its prefix cache, which holds the old weights' keys")
+        await self._engine.resume_generation()
+        self._ledger.commit(version)
+
+    def close(self) -> None:
+        for task in self._running:
+            task.cancel()
+        self._engine.shutdown()
+
+    async def _generate(self, request: Request, version: int) -> Reply:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        settings = SamplingParams(
+            temperature=request.temperature,
+            seed=request.seed,
+            max_tokens=request.max_new_tokens,
+            stop_token_ids=sorted(request.stop_ids),
+            ignore_eos=True,
+            logprobs=0,  # the sampled token's alone
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+        try:
+            async for output in self._engine.generate(prompt, settings, str(next(self._numbers))):
+                [reply] = output.outputs
+        except EngineDeadError:
+            raise RunError("vLLM's engine died. Its own log, above, has the cause.") from None
+        ids = tuple(reply.token_ids)
+        logprobs = tuple(row[token].logprob for token, row in zip(ids, reply.logprobs, strict=True))
+        if not all(map(math.isfinite, logprobs)):
+            raise RunError(DIVERGED)
+        finish: Any = "stop" if ids[-1] in request.stop_ids else "length"
+        return Reply(ids=ids, logprobs=logprobs, finish=finish, version=version)
+
+
+def _start(arguments: dict[str, Any]) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    known = AsyncEngineArgs.__dataclass_fields__
+    for name in arguments.keys() - known.keys():
+        raise ConfigError(f"sampler.vllm: vLLM has no argument {name}. {suggest(name, known)}")
+    try:
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"vLLM can't start: {error}\nIts max_model_len is rollout.max_context, and its other "
+            "arguments go under sampler.vllm."
+        ) from None

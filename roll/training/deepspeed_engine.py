@@ -1,0 +1,102 @@
+"""The engine for several ranks: DeepSpeed's ZeRO, stages 0 to 3."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roll.config.schema import Config
+from roll.errors import ConfigError
+from roll.training.engine import make_optimizer, move_moments, set_rates
+from roll.training.policy import Policy
+from roll.training.ranks import Ranks
+
+
+def deepspeed_settings(config: Config) -> dict[str, Any]:
+    trainer, bfloat16 = config.trainer, config.model.dtype == "bfloat16"
+    settings: dict[str, Any] = {
+        # The number of packs varies, so `backward` says where a step ends.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": trainer.max_grad_norm if bfloat16 or trainer.zero_stage else 0,
+        "bf16": {"enabled": bfloat16},
+        # torch's fused AdamW needs no compiler, which DeepSpeed's own do.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    if bfloat16 and trainer.zero_stage in (2, 3):  # stage 0 can't, and 1 then can't offload
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
+    zero = {**trainer.deepspeed.get("zero_optimization", {}), "stage": trainer.zero_stage}
+    return settings | trainer.deepspeed | {"zero_optimization": zero}
+
+
+class DeepSpeedEngine:
+    def __init__(self, policy: Policy, config: Config, device: torch.device, ranks: Ranks) -> None:
+        self._config, self._device, self._ranks = config.trainer, device, ranks
+        os.environ["DS_ACCELERATOR"] = device.type
+        os.environ.setdefault("LOCAL_RANK", "0")  # a rank sees only its own GPU
+        import deepspeed
+
+        # Skips a compilation of some minutes, which only speeds up ranks on one CPU host.
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+        ranks.connect(device)
+        deepspeed.init_distributed()
+        settings = deepspeed_settings(config)
+        self._zero = deepspeed.zero
+        self.optimizer = make_optimizer(policy.trained_groups(), config.trainer)
+        try:
+            if config.trainer.zero_stage == 3:  # else the whole model would visit the GPU first
+                self._zero.Init(module=policy, config_dict_or_path=settings)
+            self._engine, *_ = deepspeed.initialize(
+                model=policy, optimizer=self.optimizer, config=settings
+            )
+        except (ValueError, AssertionError) as error:
+            raise ConfigError(f"DeepSpeed refuses its settings: {error}") from None
+        # At stage 0 in float32 DeepSpeed neither reports the norm nor skips a bad gradient.
+        self._bare = self._engine.optimizer is self.optimizer
+        if ranks.count == 1 and config.trainer.zero_stage == 0:
+            self._engine.enable_backward_allreduce = False  # it would only copy the gradient
+
+    def run(self, method: Callable[..., Any], *args: Any) -> Any:
+        return self._engine(method, *args)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss * self._ranks.count)  # DeepSpeed averages the ranks
+        if not last:
+            self._engine.step()  # only counts the pass
+
+    def step(self, rate_factor: float) -> float:
+        set_rates(self.optimizer, self._config, rate_factor)
+        if not self._bare:
+            self._engine.step()
+            skipped = not self._engine.was_step_applied()
+            return math.nan if skipped else float(self._engine.get_global_grad_norm())
+        parameters = self._engine.module.parameters()
+        norm = float(torch.nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm))
+        if math.isfinite(norm):
+            self._engine.step()
+        self._engine.zero_grad()
+        return norm
+
+    def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
+        return self._zero.GatheredParameters(parameters)
+
+    def offload(self) -> None:
+        if self._config.zero_stage == 0:
+            move_moments(self.optimizer, torch.device("cpu"))
+        elif not self._engine.zero_use_cpu_optimizer():
+            from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as State
+
+            self._engine.offload_states([each for each in State if each != State.lp_params])
+
+    def reload(self) -> None:
+        if self._config.zero_stage == 0:
+            move_moments(self.optimizer, self._device)
+        elif not self._engine.zero_use_cpu_optimizer():
+            self._engine.reload_states()
