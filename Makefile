@@ -1,15 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# vLLM chooses its own torch and much else, so beside it only these keep their pins.
+PINS_BESIDE_VLLM := grep -iE '^(deepspeed|gymnasium|hydra-core|peft|ray|transformers)==' constraints.txt
+GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: train test lint curves pins
+.PHONY: train test test-slow test-vllm test-gpu lint curves pins
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c constraints.txt -e .
+	$(if $(GPU),$(PINS_BESIDE_VLLM),cat constraints.txt) > .venv/pins.txt
+	$(BIN)/python -m pip install -c .venv/pins.txt -e '.$(if $(GPU),[vllm])'
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet -c .venv/pins.txt -e '.[dev]'
+	touch $@
+
+# vLLM for a CPU. The slow compilation runs again only when its script changes.
+.venv-vllm/compiled: tests/vllm_cpu/build.py
+	$(PYTHON) -m venv --clear .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet -c constraints.txt torch transformers unearth
+	.venv-vllm/bin/python $<
+	touch $@
+
+.venv-vllm/installed: .venv-vllm/compiled pyproject.toml constraints.txt
+	$(PINS_BESIDE_VLLM) > .venv-vllm/pins.txt
+	.venv-vllm/bin/python -m pip install --quiet -c .venv-vllm/pins.txt -e . pytest
 	touch $@
 
 # For example: make train ARGS="seed=1 '~cluster'"
@@ -19,13 +35,22 @@ train: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
 
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-vllm: .venv-vllm/installed
+	.venv-vllm/bin/pytest -m vllm tests/agentic/test_vllm.py $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Measures the figures of docs/results.md again.
+# Measures the learning curves of docs/results.md again.
 curves: .venv/installed-dev
 	$(BIN)/python benchmarks/learning_curves.py $(ARGS)
 

@@ -114,6 +114,7 @@ class VllmSampler:
         for task in self._running:
             task.cancel()
         self._engine.shutdown()
+        del self._engine  # its finaliser raises if it lasts until Python exits
 
     async def _generate(self, request: Request, version: int) -> Reply:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -26,11 +26,15 @@ class Adapter:
             if not any(f".{name}".endswith(f".{target}") for name in names):  # peft would go on
                 nearest = suggest(target, {name.rpartition(".")[2] for name in names})
                 raise ConfigError(f"model.lora.targets: the model has no {target}. {nearest}")
-        settings: Any = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": targets}
+        alpha: Any = lora.alpha
+        settings = LoraConfig(
+            task_type="CAUSAL_LM", r=lora.rank, lora_alpha=alpha, target_modules=targets
+        )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, "lora"))
             try:
-                self._peft = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))
+                # In the model's own type: the engine keeps the float32 masters.
+                self._peft = get_peft_model(model, settings, autocast_adapter_dtype=False)
             except ValueError as error:
                 raise ConfigError(f"model.lora.targets: {error}") from None
         self._peft.peft_config["default"].base_model_name_or_path = config.model.path

@@ -1,10 +1,12 @@
 """The engine for several ranks: DeepSpeed's ZeRO, stages 0 to 3."""
 
+import logging
 import math
 import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from roll.config.schema import Config
 from roll.errors import ConfigError
-from roll.training.engine import make_optimizer, move_moments, set_rates
+from roll.training.engine import make_optimizer, move_state, set_rates
 from roll.training.policy import Policy
 from roll.training.ranks import Ranks
 
@@ -44,6 +46,7 @@ class DeepSpeedEngine:
 
         # Skips a compilation of some minutes, which only speeds up ranks on one CPU host.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+        logging.getLogger("DeepSpeed").addFilter(lambda line: "untested opt" not in str(line.msg))
         ranks.connect(device)
         deepspeed.init_distributed()
         settings = deepspeed_settings(config)
@@ -52,6 +55,8 @@ class DeepSpeedEngine:
         try:
             if config.trainer.zero_stage == 3:  # else the whole model would visit the GPU first
                 self._zero.Init(module=policy, config_dict_or_path=settings)
+                for buffer in policy.buffers():  # which that leaves where they were
+                    buffer.data = buffer.data.to(device)
             self._engine, *_ = deepspeed.initialize(
                 model=policy, optimizer=self.optimizer, config=settings
             )
@@ -88,15 +93,27 @@ class DeepSpeedEngine:
         return self._zero.GatheredParameters(parameters)
 
     def offload(self) -> None:
-        if self._config.zero_stage == 0:
-            move_moments(self.optimizer, torch.device("cpu"))
-        elif not self._engine.zero_use_cpu_optimizer():
-            from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as State
-
-            self._engine.offload_states([each for each in State if each != State.lp_params])
+        if states := self._movable_by_deepspeed():
+            self._engine.offload_states(states)
+        self._move_the_rest(torch.device("cpu"))
 
     def reload(self) -> None:
-        if self._config.zero_stage == 0:
-            move_moments(self.optimizer, self._device)
-        elif not self._engine.zero_use_cpu_optimizer():
+        if self._movable_by_deepspeed():
             self._engine.reload_states()
+        self._move_the_rest(self._device)
+
+    def _movable_by_deepspeed(self) -> list[str]:
+        """At stage 3 it moves only its own optimiser's state, and at stage 0 nothing."""
+        if self._config.zero_stage == 0 or self._engine.zero_use_cpu_optimizer():
+            return []
+        gradients = ["lp_grads", "contiguous_grad_buffer"]
+        return gradients + ["hp_params", "optim_states"] * (self._config.zero_stage != 3)
+
+    def _move_the_rest(self, device: torch.device) -> None:
+        stage, wrapper = self._config.zero_stage, self._engine.optimizer
+        if stage in (1, 2) or self._engine.zero_use_cpu_optimizer():
+            return
+        masters: Any = []
+        if self._engine.bfloat16_enabled():
+            masters = wrapper.fp32_partitioned_groups_flat if stage else chain(*wrapper.fp32_groups)
+        move_state(self.optimizer, masters, device)

@@ -47,7 +47,11 @@ def set_rates(optimizer: torch.optim.Optimizer, config: TrainerConfig, factor: f
         group["lr"] = rate * factor
 
 
-def move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+def move_state(
+    optimizer: torch.optim.Optimizer, masters: Iterable[Tensor], device: torch.device
+) -> None:
+    for master in masters:
+        master.data = master.data.to(device)
     for state in optimizer.state.values():
         state.update({name: tensor.to(device) for name, tensor in state.items()})
 
@@ -91,12 +95,7 @@ class TorchEngine:
         return nullcontext()
 
     def offload(self) -> None:
-        self._move(torch.device("cpu"))
+        move_state(self.optimizer, self._copies.values(), torch.device("cpu"))
 
     def reload(self) -> None:
-        self._move(self._device)
-
-    def _move(self, device: torch.device) -> None:
-        move_moments(self.optimizer, device)
-        for master in self._copies.values():
-            master.data = master.data.to(device)
+        move_state(self.optimizer, self._copies.values(), self._device)

@@ -1,8 +1,14 @@
+import os
+import shutil
+import subprocess
 from functools import cache
 from itertools import count
+from pathlib import Path
 
 import pytest
-from tiny import make_config, make_model
+import yaml
+from commands import TRAIN
+from tiny import make_config, make_model, settings
 
 import roll
 
@@ -31,3 +37,30 @@ def train(llama, tmp_path):
         return roll.train(make_config(model_dir, env, output_dir=folder, **sections))
 
     return run
+
+
+@pytest.fixture
+def start(llama, tmp_path):
+    """Starts a run in a folder that holds only a config and the user's env module."""
+    shutil.copy(Path(__file__).with_name("toy_envs.py"), tmp_path)
+    processes = []
+
+    def start(*overrides, env=None, command=TRAIN, variables=None, sections=None, **streams):
+        usual = {"output_dir": "run", "threads": 2, "algo": {"estimator": "gae"}}
+        config = settings(llama, env, **usual | (sections or {}))
+        (tmp_path / "mine.yaml").write_text(yaml.safe_dump(config))
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        processes.append(
+            subprocess.Popen(
+                [*command, *overrides],
+                cwd=tmp_path,
+                env=os.environ | (variables or {}),
+                text=True,
+                **pipes | streams,
+            )
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()

@@ -2,70 +2,18 @@
 
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-import yaml
-from tiny import results, settings
+from commands import alive, finish, wait_for, witness
+from tiny import results
 
 ROOT = Path(__file__).parents[2]
-TRAIN = [sys.executable, "-m", "roll", "train", "--config-name", "mine"]
-
-
-@pytest.fixture
-def start(llama, tmp_path):
-    """Starts a run in a folder that holds only a config and the user's env module."""
-    shutil.copy(Path(__file__).with_name("toy_envs.py"), tmp_path)
-    processes = []
-
-    def start(*overrides, env=None, command=TRAIN, variables=None, **streams):
-        config = settings(llama, env, output_dir="run", threads=2, algo={"estimator": "gae"})
-        (tmp_path / "mine.yaml").write_text(yaml.safe_dump(config))
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        processes.append(
-            subprocess.Popen(
-                [*command, *overrides],
-                cwd=tmp_path,
-                env=os.environ | (variables or {}),
-                text=True,
-                **pipes | streams,
-            )
-        )
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        process.kill()
-
-
-def finish(process, status=0, typed=""):
-    out, err = process.communicate(typed, timeout=240)
-    assert process.returncode == status, err
-    return out + err
-
-
-def witness(folder, pause=0.0):
-    return {"type": "toy_envs:Witness", "args": {"folder": str(folder), "pause": pause}}
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_every_placement_gives_the_same_run(start, tmp_path):

@@ -1,0 +1,166 @@
+"""Real vLLM, on a CPU: `make test-vllm`."""
+
+import asyncio
+import json
+
+import psutil
+import pytest
+from commands import alive, finish, wait_for
+from pytest import approx
+from tiny import decided, make_model, plain_logprobs, read_metrics, whole_prompts
+from transformers import AutoModelForCausalLM
+
+from roll import ConfigError, RunError, read_episodes
+from roll.records import Request
+from roll.samplers.vllm_sampler import VllmSampler
+
+pytestmark = pytest.mark.vllm
+
+# vLLM caches whole blocks, so the prompts share several of them, from step to step too.
+ENV = {"system_prompt": "Left Down Right Up, " * 12}
+VLLM = {"backend": "vllm", "vllm": {"block-size": 32, "kv_cache_memory_bytes": 2**26}}
+ROLLOUT = {"max_context": 512}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """By whether the embeddings are tied. Their own sampling settings must be ignored."""
+    made = {}
+    for tied in (False, True):
+        folder = tmp_path_factory.mktemp("wide")
+        shape = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1}
+        made[tied] = make_model(folder, tie_word_embeddings=tied, **shape)
+        opinions = {"do_sample": True, "top_k": 1, "repetition_penalty": 2.0}
+        (folder / "generation_config.json").write_text(json.dumps(opinions))
+    return made
+
+
+def largest_gap(folder, episodes, temperature):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return max(
+        abs(plain - recorded)
+        for episode in episodes
+        for prompt, turn in whole_prompts(episode)
+        for plain, recorded in zip(
+            plain_logprobs(model, prompt, turn["reply_ids"], temperature),
+            turn["logprobs"],
+            strict=True,
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("lora", "stage", "turns"), [(None, 3, False), ({"rank": 4}, 2, True)], ids=["full", "lora"]
+)
+def test_ray_vllm_and_two_deepspeed_ranks_agree_after_large_updates(
+    start, models, tmp_path, lora, stage, turns
+):
+    folder = models[bool(lora)]
+    sections = {
+        "model": {"path": folder, "lora": lora},
+        "max_steps": 4,
+        "rollout": ROLLOUT,
+        "algo": {"estimator": "gae", "kl_coef": 0.01},
+        "sampler": VLLM,
+        "trainer": {"backend": "deepspeed", "workers": 2, "zero_stage": stage},
+        "cluster": {"env_workers": 2, "share_gpus": turns},
+    }
+    process, run = start(env=ENV, sections=sections), tmp_path / "run"
+    wait_for(lambda: (run / "metrics.jsonl").exists() or process.poll() is not None, 500)
+    children = [] if process.returncode else psutil.Process(process.pid).children(recursive=True)
+    finish(process)
+    gaps = [line["policy/logprob_gap"] for line in read_metrics(run)[1:]]
+    print("policy/logprob_gap:", gaps)
+    assert len(gaps) == 4 and max(gaps) < 1e-3
+    assert largest_gap(folder, read_episodes(run, 1), 0.7) < 1e-3
+    assert largest_gap(folder, read_episodes(run, 2), 0.7) > 1  # the update was large
+    assert largest_gap(run / "model", read_episodes(run, 4, "eval"), 1.0) < 1e-3
+    assert {turn["version"] for e in read_episodes(run, 4) for turn in e["turns"]} == {3}
+    wait_for(lambda: not any(map(alive, children)), 20)
+
+
+def test_in_the_driver_with_lag_and_a_sampled_token_outside_the_tokenizer(start, models, tmp_path):
+    sections = {
+        "model": {"path": models[False]},
+        "max_steps": 3,
+        "rollout": ROLLOUT | {"lag": 1},
+        "sampler": VLLM,
+        "trainer": {"backend": "deepspeed"},
+    }
+    finish(start(env=ENV, sections=sections))
+    run = tmp_path / "run"
+    assert largest_gap(models[False], read_episodes(run, 2), 0.7) < 1e-3
+    turns = [turn for episode in read_episodes(run, 3) for turn in episode["turns"]]
+    assert {turn["version"] for turn in turns} == {1}
+    width = AutoModelForCausalLM.from_pretrained(models[False]).config.vocab_size
+    assert max(max(turn["reply_ids"]) for turn in turns) >= width - 40
+
+
+def request(seed=0, tokens=6, temperature=0.7, stop=()):
+    return Request(
+        prompt=(7, 8, 9) * 30,
+        max_new_tokens=tokens,
+        stop_ids=frozenset(stop),
+        temperature=temperature,
+        seed=seed,
+    )
+
+
+def test_the_sampler_alone(models):
+    folder = models[False]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    weights = {name: p.detach().numpy() for name, p in model.named_parameters()}
+    sampler = VllmSampler(decided(folder, sampler=VLLM, rollout=ROLLOUT), folder)
+
+    async def generate(*requests):
+        replies = await sampler.exchange(dict(enumerate(requests)), lockstep=True)
+        return [replies[index] for index in range(len(requests))]
+
+    async def check():
+        with pytest.raises(RunError, match="no complete weights"):
+            await generate(request())
+        await sampler.begin_weights()
+        await sampler.load_weights(weights)
+        await sampler.commit_weights(7)
+
+        replies = await generate(*map(request, range(8)))
+        assert len({reply.ids for reply in replies}) == 8
+        [again] = await generate(request(3))
+        assert (again.ids, again.finish, again.version) == (replies[3].ids, "length", 7)
+        [stopped] = await generate(request(3, stop=again.ids[2:3]))
+        assert (stopped.ids, stopped.finish) == (again.ids[:3], "stop")
+        greedy = await generate(request(1, temperature=0), request(2, temperature=0))
+        assert greedy[0].ids == greedy[1].ids
+        expected = plain_logprobs(model, request().prompt, greedy[0].ids, 1)
+        assert greedy[0].logprobs == approx(expected, abs=1e-3)
+
+        # A short reply doesn't wait for a long one.
+        ready = await sampler.exchange({"long": request(tokens=400), "short": request()}, False)
+        while not ready:
+            ready = await sampler.exchange({}, False)
+        assert list(ready) == ["short"]
+        while not await sampler.exchange({}, False):
+            pass
+
+        del weights["model.layers.1.self_attn.k_proj.weight"]  # vLLM holds it fused with q and v
+        await sampler.begin_weights()
+        await sampler.load_weights(weights)
+        with pytest.raises(RunError, match=r"lacks model\.layers\.1\.self_attn\.k_proj\.weight"):
+            await sampler.commit_weights(8)
+        with pytest.raises(RunError, match="no complete weights"):
+            await generate(request())
+
+    try:
+        asyncio.run(check())
+    finally:
+        sampler.close()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"max_num_seq": 4}, "Did you mean max_num_seqs"), ({"max_num_seqs": -1}, "can't start")],
+)
+def test_a_bad_engine_argument_is_a_config_error(models, arguments, message):
+    config = decided(models[False], sampler={"backend": "vllm", "vllm": arguments})
+    with pytest.raises(ConfigError, match=message):
+        VllmSampler(config, models[False])
