@@ -16,6 +16,8 @@ from roll.model.files import unusable_model
 def set_up_torch(device: str, threads: int | None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
+    # DeepSpeed reads it on import, which transformers may cause.
+    os.environ["DS_ACCELERATOR"] = "cuda" if device == "cuda" else "cpu"
     if device != "cuda":
         return torch.device("cpu")
     # A GPU otherwise adds up gradients in any order, and runs would not repeat.

@@ -40,10 +40,14 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
 class DeepSpeedEngine:
     def __init__(self, policy: Policy, config: Config, device: torch.device, ranks: Ranks) -> None:
         self._config, self._device, self._ranks = config.trainer, device, ranks
-        os.environ["DS_ACCELERATOR"] = device.type
         os.environ.setdefault("LOCAL_RANK", "0")  # a rank sees only its own GPU
         import deepspeed
 
+        if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
+            raise ConfigError(
+                f"DeepSpeed is already set up for {chosen} in this process, and the run is on "
+                f"{device.type}. Set trainer.backend=torch, or cluster.remote_train=true."
+            )
         # Skips a compilation of some minutes, which only speeds up ranks on one CPU host.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
         logging.getLogger("DeepSpeed").addFilter(lambda line: "untested opt" not in str(line.msg))

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -41,14 +42,35 @@ def test_every_placement_gives_the_same_run(start, tmp_path):
         assert imported_ray == str(name != "one")
 
 
+@pytest.mark.slow
+def test_all_16_mixes_give_the_same_run(start, tmp_path):
+    """With DeepSpeed, and with lag, under which the placement decides what overlaps."""
+    sections = {"trainer": {"backend": "deepspeed"}, "rollout": {"lag": 1}, "max_steps": 3}
+
+    def run(mix):
+        parts = ["train", "eval", "env", "storage"]
+        flags = [f"cluster.remote_{part}={on}" for part, on in zip(parts, mix, strict=True)]
+        name = "".join(str(int(on)) for on in mix)
+        finish(start(*flags, f"output_dir={name}", sections=sections))
+        return results(tmp_path / name)
+
+    runs = {mix: run(mix) for mix in product([False, True], repeat=4)}
+    assert [mix for mix, files in runs.items() if files != runs[(False,) * 4]] == []
+
+
+def test_too_few_cpus_is_an_error_with_both_numbers(start):
+    output = finish(start("cluster.resources.env.CPU=4000"), status=2)
+    assert "needs 4000.26 CPU, and the cluster has " in output and "Traceback" not in output
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_path, stop):
     home = tmp_path / "home"
     home.mkdir()
     variables = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    process = start(
-        "cluster.env_workers=1", "max_steps=9999", env=witness(tmp_path, 0.02), variables=variables
-    )
+    ranks = ["trainer.backend=deepspeed", "trainer.workers=2"] * (stop == signal.SIGTERM)
+    overrides = ["cluster.env_workers=1", "max_steps=9999", *ranks]
+    process = start(*overrides, env=witness(tmp_path, 0.02), variables=variables)
     wait_for((tmp_path / "run/episodes/train-000001.jsonl").exists)
     driver = psutil.Process(process.pid)
     children = driver.children(recursive=True)

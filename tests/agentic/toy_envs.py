@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -157,3 +158,40 @@ class Recall:
             return "which", 0.0, False, False, {}
         right = action.strip() == self.cue
         return "", float(right), True, False, {"metrics": {"success": right}}
+
+
+class Traveller(Chatter):
+    """Reports which copy of this file runs, and with which variables."""
+
+    def __init__(self, report):
+        super().__init__()
+        variables = [os.environ[name] for name in ("NODE", "WITNESS", "MY_API_KEY")]
+        Path(report).write_text(" ".join([__file__, *variables]))
+
+
+class Mixed:
+    """On every third seed the reward depends on the reply. On the others it is always 1."""
+
+    def reset(self, seed):
+        self.varies = seed % 3 == 0
+        return "Row", {}
+
+    def step(self, action):
+        return "", float(sum(action.encode())) if self.varies else 1.0, True, False, {}
+
+
+class Waiting(Chatter):
+    """The episode of seed 0 can't take a turn until another has ended."""
+
+    ended: ClassVar[set] = set()
+
+    def reset(self, seed):
+        self.seed = seed
+        return super().reset(seed)
+
+    async def step(self, action):
+        while self.seed == 0 and not self.ended:
+            await asyncio.sleep(0.01)
+        outcome = super().step(action)
+        self.ended.update([self.seed] * outcome[2])
+        return outcome
