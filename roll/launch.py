@@ -56,7 +56,7 @@ def train(config: Config) -> str:
         enter(outside_loop())  # a notebook has one running
         runner = enter(asyncio.Runner(loop_factory=asyncio.new_event_loop))
         parts = runner.run(start_parts(config, model_dir, folder, variables))
-        stack.callback(lambda: runner.run(_close(parts)))
+        stack.callback(_stop, runner.get_loop(), parts)
         gc.freeze()  # else each full collection walks all that the driver has imported
         stack.callback(gc.unfreeze)
 
@@ -84,6 +84,12 @@ def _how(config: Config) -> str:
         f"{sampler.backend}; trainers: {trainer.workers} {trainer.backend}"
         f"{'; they take turns' * config.takes_turns})"
     )
+
+
+def _stop(loop: asyncio.AbstractEventLoop, parts: Parts) -> None:
+    for task in asyncio.all_tasks(loop):  # an interrupt leaves them ready to go on
+        task.cancel()
+    loop.run_until_complete(_close(parts))
 
 
 async def _close(parts: Parts) -> None:

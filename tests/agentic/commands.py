@@ -10,7 +10,7 @@ TRAIN = [sys.executable, "-m", "roll", "train", "--config-name", "mine"]
 
 
 def finish(process, status=0, typed=""):
-    out, err = process.communicate(typed, timeout=600)
+    out, err = process.communicate(typed, timeout=300)
     assert process.returncode == status, err
     return out + err
 
