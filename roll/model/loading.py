@@ -91,3 +91,5 @@ def prefer_flex(model: Any) -> None:
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if model._supports_flex_attn and width >= 16:
         model.set_attn_implementation("flex_attention")
+        # Past this many variants of the kernel torch stops compiling, and makes the dense scores.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)

@@ -1,5 +1,6 @@
 """The trainer's processes, as one of them sees the rest."""
 
+import atexit
 import os
 
 import psutil
@@ -37,7 +38,12 @@ class Ranks:
             if any(each.address == self._rank.node for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-        dist.init_process_group(backend, store=store, rank=self.index, world_size=self.count)
+        gpu = device if device.type == "cuda" else None
+        dist.init_process_group(
+            backend, store=store, rank=self.index, world_size=self.count, device_id=gpu
+        )
+        if self.count == 1:  # else NCCL warns. Several ranks end with Ray, and might wait here
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.count > 1:

@@ -30,13 +30,6 @@ SHAPE = {"hidden_size": 64, "head_dim": 16, "initializer_range": 0.1}  # wide en
 GPU = {"device": "cuda", "sampler": {"backend": "torch", "cache_gb": 0.1}}
 
 
-@pytest.fixture(autouse=True)
-def fresh_kernels():
-    """These tests use more kinds of attention than torch compiles in one process by default."""
-    with torch._dynamo.config.patch(recompile_limit=64):
-        yield
-
-
 @pytest.fixture(scope="module")
 def wide(model_of):
     return model_of("llama", tie_word_embeddings=True, **SHAPE)
