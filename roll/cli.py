@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
         "--config_name",
         required=True,
         metavar="NAME",
-        help="a YAML file's name or path; ppo and grpo are shipped",
+        help="a YAML file's name or path; ppo, grpo, gpu_1 and gpu_2x8 are shipped",
     )
     train.add_argument(
         "--config-path",

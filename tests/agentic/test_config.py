@@ -192,7 +192,7 @@ def test_the_docs_list_every_key_with_its_default():
     paths = list(all_keys())
     leaves = [p for p in paths if not any(len(q) > len(p) and q[: len(p)] == p for q in paths)]
     assert sorted(documented) == sorted(".".join(path) for path in leaves)
-    required = {"model": {"path": "required"}, "envs": {"NAME": {"type": "required"}}}
+    required = {"model": {"path": "required", "lora": {}}, "envs": {"NAME": {"type": "required"}}}
     defaults = Config(**required, cluster={}, checkpoint={}).model_dump(mode="json")
     for key, text in documented.items():
         written = OmegaConf.to_container(OmegaConf.create(f"value: {text}"))["value"]
