@@ -16,9 +16,6 @@ from roll.run.metrics import Metrics, report_failures, summarise, timed
 
 log = logging.getLogger(__name__)
 
-# Above what rounding gives, and below what a wrong mask or position gives.
-_LARGEST_GAP = {"float32": 0.01, "bfloat16": 1.0}
-
 
 @dataclass(kw_only=True)
 class Pipeline:
@@ -89,7 +86,8 @@ class Pipeline:
         metrics = await self.trainer("update", samples, step)
         if metrics["policy/skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so it was not applied", step)
-        if (gap := metrics.get("policy/logprob_gap", 0)) > _LARGEST_GAP[self.config.model.dtype]:
+        gap, mean = (metrics.get(f"policy/logprob_gap{kind}", 0.0) for kind in ("", "_mean"))
+        if not self.is_rounding(gap, mean):
             log.warning("Step %d: the sampler's and trainer's log-probs differ by %.3g", step, gap)
         return metrics
 
@@ -136,10 +134,16 @@ class Pipeline:
             log.warning("The warm-up got no episode, so it has checked nothing")
             return
         few = samples[:: len(samples) // 4 + 1]  # each costs a whole forward pass
-        for part, gap in (await self.trainer("rehearse", few)).items():
+        for part, (gap, mean) in (await self.trainer("rehearse", few)).items():
             log.debug("Warm-up: the %s's log-probs are within %.1e of transformers'", part, gap)
-            if not gap < _LARGEST_GAP[self.config.model.dtype]:
+            if not self.is_rounding(gap, mean):
                 raise RunError(
                     f"The {part}'s log-probs differ from the model's own forward pass by "
                     f"{gap:.3g}, so this model's architecture isn't supported."
                 )
+
+    def is_rounding(self, largest: float, mean: float) -> bool:
+        """Whether differences in log-probs are far below what a wrong mask or position gives."""
+        if self.config.model.dtype == "bfloat16":  # one token among many may be far off by chance
+            return mean * min(1, self.config.rollout.temperature) < 0.3
+        return largest < 0.01

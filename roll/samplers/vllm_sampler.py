@@ -113,7 +113,7 @@ class VllmSampler:
     def close(self) -> None:
         for task in self._running:
             task.cancel()
-        self._engine.shutdown()
+        self._engine.shutdown(timeout=5)
         del self._engine  # its finaliser raises if it lasts until Python exits
 
     async def _generate(self, request: Request, version: int) -> Reply:

@@ -78,9 +78,11 @@ class Trainer:
         self._make_room()
 
         sampled = [logprob for s in samples for span in s.spans for logprob in span.logprobs]
-        gap = float((old - old.new_tensor(sampled)).abs().max())
+        gaps = (old - old.new_tensor(sampled)).abs()
+        gap = "policy/lag_gap" if config.rollout.lag else "policy/logprob_gap"
         return {name: fmean(result[name] for result in results) for name in results[0]} | {
-            "policy/lag_gap" if config.rollout.lag else "policy/logprob_gap": gap,
+            gap: float(gaps.max()),
+            f"{gap}_mean": float(gaps.mean()),
             "policy/grad_norm": fmean(norms),
             "policy/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
             "policy/lr": config.trainer.lr * factor,
@@ -132,8 +134,8 @@ class Trainer:
         return self._ranks.sum(values).tolist()
 
     @torch.no_grad()
-    def rehearse(self, samples: list[Sample]) -> dict[str, float]:
-        """How far the sampler's and the packed log-probs lie from the model's own forward pass."""
+    def rehearse(self, samples: list[Sample]) -> dict[str, tuple[float, float]]:
+        """The largest and the mean difference from the model's own forward pass, in log-probs."""
         plain, sampled = [], []
         for sample in samples:
             at = [span.start + i for span in sample.spans for i in range(len(span.logprobs))]
@@ -143,9 +145,10 @@ class Trainer:
             sampled += [logprob for span in sample.spans for logprob in span.logprobs]
         batch = Batch(samples, self._packer)
         packed = self._logprobs(self.policy.logprobs, batch, range(len(samples))).tolist()
+        gaps = np.abs(np.subtract([sampled, packed], plain))
         return {
-            "sampler": float(np.abs(np.subtract(sampled, plain)).max()),
-            "trainer": float(np.abs(np.subtract(packed, plain)).max()),
+            part: (float(row.max()), float(row.mean()))
+            for part, row in zip(("sampler", "trainer"), gaps, strict=True)
         }
 
     def count_buckets(self) -> int:

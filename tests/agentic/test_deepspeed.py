@@ -125,7 +125,7 @@ def several_steps(rank, model_dir, folder, **sections):
     for name, offset in trainer.export():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(trainer.read_export(name, offset))
-    return metrics[1]["policy/approx_kl"], values, gaps["trainer"], synced
+    return metrics[1]["policy/approx_kl"], values, gaps["trainer"][0], synced
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])

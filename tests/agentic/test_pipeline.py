@@ -182,10 +182,11 @@ def test_learned_positions_lower_the_context(train, tmp_path):
     assert read_metrics(run)[2]["policy/logprob_gap"] < 1e-4
 
 
-def test_the_warm_up_catches_a_wrong_mask(train, model_of, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_warm_up_catches_a_wrong_mask(train, model_of, monkeypatch, dtype):
     monkeypatch.setattr(forward, "attention_window", lambda *_: None)
     with pytest.raises(RunError, match="trainer's log-probs differ"):
-        train(model_dir=model_of("mistral"))
+        train(model_dir=model_of("mistral"), model={"dtype": dtype})
 
 
 def test_a_used_folder_is_left_alone(train, llama):
