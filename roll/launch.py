@@ -4,17 +4,18 @@ import asyncio
 import gc
 import logging
 import os
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
-from roll.cluster.environment import environment
-from roll.cluster.places import open_cluster
+from roll.cluster.environment import environment, unless_set
+from roll.cluster.places import find_places, open_cluster
 from roll.cluster.private_ray import HOMES
 from roll.config.schema import Config
 from roll.envs.loops import outside_loop
 from roll.envs.registry import check_envs
-from roll.parts import Parts, start_parts
+from roll.model.files import fetch_model
+from roll.parts import Parts
 from roll.pipeline import Pipeline
-from roll.preflight import check_engines, check_model, decide
+from roll.preflight import check_engines, decide, fit_context
 from roll.rollout.collector import Collector
 from roll.run.display import Display
 from roll.run.folder import check_unused, create_run_folder, logging_to
@@ -30,13 +31,12 @@ _DEFAULT_ENVS = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use the interpreter that Ray runs on
 }
-_SECONDS_TO_CLOSE = 10
 
 
 def train(config: Config) -> str:
     """Runs the training that `config` describes, and returns the run folder."""
     display = Display(config.max_steps)
-    variables = {name: os.environ.get(name, value) for name, value in _DEFAULT_ENVS.items()}
+    variables = unless_set(_DEFAULT_ENVS)
     if not config.placement.ray_address:  # a private Ray starts with another home
         variables |= {name: os.path.expanduser("~") for name in HOMES}
     variables |= config.system_envs
@@ -47,16 +47,20 @@ def train(config: Config) -> str:
         folder = check_unused(config)
         check_envs(config.envs)
         check_engines(config)
-        config, model_dir = check_model(config)
+        model_dir = fetch_model(config.model.path)
         if config.checkpoint:
             log.warning("checkpoint has no effect: this version saves only the final model")
 
         config = decide(config, gpus=enter(open_cluster(config, variables)))
+        config = fit_context(config, model_dir)
+        variables["DS_ACCELERATOR"] = config.device  # read on import, which transformers may cause
+        enter(environment(variables))
         log.info("Training %s %s. The run folder is %s", config.model.path, _how(config), folder)
         enter(outside_loop())  # a notebook has one running
         runner = enter(asyncio.Runner(loop_factory=asyncio.new_event_loop))
-        parts = runner.run(start_parts(config, model_dir, folder, variables))
+        parts = Parts(config, runner.run(find_places(config, variables)))
         stack.callback(_stop, runner.get_loop(), parts)
+        runner.run(parts.build(model_dir, folder))
         gc.freeze()  # else each full collection walks all that the driver has imported
         stack.callback(gc.unfreeze)
 
@@ -89,10 +93,4 @@ def _how(config: Config) -> str:
 def _stop(loop: asyncio.AbstractEventLoop, parts: Parts) -> None:
     for task in asyncio.all_tasks(loop):  # an interrupt leaves them ready to go on
         task.cancel()
-    loop.run_until_complete(_close(parts))
-
-
-async def _close(parts: Parts) -> None:
-    closes = [part.call("close") for part in (*parts.env_workers, *parts.samplers)]
-    with suppress(TimeoutError):  # a worker that is stuck in an env ends with Ray
-        await asyncio.wait_for(asyncio.gather(*closes, return_exceptions=True), _SECONDS_TO_CLOSE)
+    loop.run_until_complete(parts.close())

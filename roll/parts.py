@@ -1,58 +1,66 @@
-"""Builds each part of a run in its place."""
+"""Builds each part of a run in its place, and closes it."""
 
-from dataclasses import dataclass
+import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from roll.cluster.handles import Handle, together
 from roll.cluster.meeting import Rank
-from roll.cluster.places import find_places
 from roll.config.schema import Config
 
+_TRAINER = "roll.training.trainer:Trainer"
+_ENV_WORKER = "roll.rollout.env_worker:EnvWorker"
 _SAMPLERS = {
     "torch": "roll.samplers.torch_sampler:TorchSampler",
     "vllm": "roll.samplers.vllm_sampler:VllmSampler",
 }
+_SECONDS_TO_CLOSE = 10
 
 
-@dataclass(frozen=True, kw_only=True)
 class Parts:
-    trainers: list[Handle]
-    samplers: list[Handle]
-    env_workers: list[Handle]
-    store: Handle
+    def __init__(self, config: Config, places: dict[str, list[Handle]]) -> None:
+        self._config = config
+        self.trainers, self.samplers = places["trainer"], places["sampler"]
+        self.env_workers, [self.store] = places["env"], places["store"]
 
+    async def build(self, model_dir: str, folder: Path) -> None:
+        config, first = self._config, self.trainers[0]
 
-async def start_parts(
-    config: Config, model_dir: str, folder: Path, variables: dict[str, str]
-) -> Parts:
-    places = await find_places(config, variables)
-    trainers, samplers, envs = places["trainer"], places["sampler"], places["env"]
-    [store] = places["store"]
+        async def build(handle: Handle, part: str, *args: Any, weights: bool = True) -> None:
+            found = model_dir
+            if not handle.beside_driver:
+                fetch = "roll.model.files:fetch_model"
+                found = await handle.apply(fetch, config.model.path, weights)
+            await handle.build(part, config, found, *args)
 
-    async def build(handle: Handle, part: str, *args: Any, weights: bool = True) -> None:
-        found = model_dir
-        if not handle.beside_driver:
-            found = await handle.apply("roll.model.files:fetch_model", config.model.path, weights)
-        await handle.build(part, config, found, *args)
+        async def trainer() -> None:
+            meeting = None
+            if len(self.trainers) > 1:
+                meeting = await first.apply("roll.cluster.meeting:listen", first.node)
+            builds = [
+                build(each, _TRAINER, Rank(index=index, node=each.node, meeting=meeting))
+                for index, each in enumerate(self.trainers)
+            ]
+            await together(*builds)
 
-    async def build_trainer() -> None:
-        meeting = None
-        if len(trainers) > 1:
-            meeting = await trainers[0].apply("roll.cluster.meeting:listen", trainers[0].node)
-        ranks = {h: Rank(index=i, node=h.node, meeting=meeting) for i, h in enumerate(trainers)}
-        await together(*(build(h, "roll.training.trainer:Trainer", r) for h, r in ranks.items()))
+        async def samplers() -> None:
+            await together(*(build(h, _SAMPLERS[config.sampler.backend]) for h in self.samplers))
 
-    async def build_samplers() -> None:
-        await together(*(build(each, _SAMPLERS[config.sampler.backend]) for each in samplers))
+        async def in_turn() -> None:
+            await trainer()
+            await samplers()  # vLLM measures the free memory, which must hold still meanwhile
 
-    async def build_in_turn() -> None:
-        await build_trainer()
-        await build_samplers()  # vLLM measures the free memory, which must hold still meanwhile
+        await together(
+            *([in_turn()] if config.takes_turns else [trainer(), samplers()]),
+            *(build(each, _ENV_WORKER, weights=False) for each in self.env_workers),
+            self.store.build("roll.run.store:EpisodeStore", folder),
+        )
 
-    await together(
-        *([build_in_turn()] if config.takes_turns else [build_trainer(), build_samplers()]),
-        *(build(each, "roll.rollout.env_worker:EnvWorker", weights=False) for each in envs),
-        store.build("roll.run.store:EpisodeStore", folder),
-    )
-    return Parts(trainers=trainers, samplers=samplers, env_workers=envs, store=store)
+    async def close(self) -> None:
+        """Remote ranks, which may wait for each other, and stuck workers end with Ray."""
+        trainers = [] if self._config.placement.remote_train else self.trainers
+        closes = [part.call("close") for part in (*self.env_workers, *self.samplers, *trainers)]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                await asyncio.gather(*closes, return_exceptions=True)

@@ -104,10 +104,9 @@ class Pipeline:
 
     async def export(self) -> None:
         """The first rank may share no disk with the run folder, so its files come by call."""
-        for name, offset in await self.trainer("export"):
-            chunk = await self.trainers[0].hold("read_export", name, offset)
-            await self.store.call("append_export", name, chunk)
-        await together(self.store.call("commit_export"), self.trainers[0].call("drop_export"))
+        await self.trainer("export")
+        while await self.store.call("add_to_export", await self.trainers[0].hold("next_chunk")):
+            pass
 
     async def evaluate(self, step: int) -> Metrics:
         every, metrics = self.config.eval.every, Metrics()

@@ -5,43 +5,39 @@ It imports no engine, as that is slow.
 
 import logging
 import os
+import sys
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import psutil
 
-from roll.config.schema import Config, Section
+from roll.config.schema import Config, Section, TrainerConfig
 from roll.errors import ConfigError
-from roll.model.files import fetch_model, learned_positions
+from roll.model.files import max_positions
 
 log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Section)
 
 
-def check_model(config: Config) -> tuple[Config, str]:
-    """Returns the config with a context that the model can take, and the model's local folder."""
-    model_dir = fetch_model(config.model.path)
-    positions = learned_positions(model_dir)
+def fit_context(config: Config, model_dir: str) -> Config:
+    """The config with a context that the model and its sampler can take."""
+    positions = max_positions(model_dir, rotary_too=config.sampler.backend == "vllm")
     if positions and positions < config.rollout.max_context:
         log.warning("rollout.max_context is lowered to the model's %d positions", positions)
-        config = _with(config, rollout=_with(config.rollout, max_context=positions))
-    return config, model_dir
+        return _with(config, rollout=_with(config.rollout, max_context=positions))
+    return config
 
 
 def check_engines(config: Config) -> None:
     """Refuses an engine that isn't installed, and a mix that can't work."""
     trainer, sampler = config.trainer, config.sampler
-    needs_deepspeed = {
-        "trainer.backend: deepspeed": trainer.backend == "deepspeed",
-        f"trainer.workers: {trainer.workers}": trainer.workers > 1,
-        f"trainer.zero_stage: {trainer.zero_stage}": trainer.zero_stage in (1, 2, 3),
-        "trainer.deepspeed": bool(trainer.deepspeed),
-    }
-    for setting in [setting for setting, given in needs_deepspeed.items() if given]:
+    for setting in _need_deepspeed(trainer):
         if trainer.backend == "torch":
             raise ConfigError(f"{setting} needs DeepSpeed, but trainer.backend is torch")
         if not find_spec("deepspeed"):
             raise ConfigError(f"{setting} needs DeepSpeed. Run `pip install deepspeed`, on Linux.")
+    if trainer.zero_stage == 0 and trainer.deepspeed.get("zero_optimization"):
+        raise ConfigError("trainer.deepspeed.zero_optimization needs a trainer.zero_stage above 0")
     if sampler.backend == "vllm" and not find_spec("vllm"):
         raise ConfigError(
             "sampler.backend: vllm is not installed. With an NVIDIA GPU, run "
@@ -64,7 +60,7 @@ def decide(config: Config, gpus: int) -> Config:
     cuda = config.device != "cpu" and gpus > 0
     model = _auto(config.model, dtype="bfloat16" if cuda else "float32")
     sampler = _auto(config.sampler, backend="vllm" if cuda and find_spec("vllm") else "torch")
-    trainer = _auto(config.trainer, backend="deepspeed" if find_spec("deepspeed") else "torch")
+    trainer = _auto(config.trainer, backend="deepspeed" if _deepspeed_fits(config) else "torch")
     # Stage 2 is also the first that adds up bfloat16 gradients in float32.
     shards = trainer.workers > 1 or model.dtype == "bfloat16" or bool(trainer.deepspeed)
     trainer = _auto(trainer, zero_stage=2 if trainer.backend == "deepspeed" and shards else 0)
@@ -75,7 +71,7 @@ def decide(config: Config, gpus: int) -> Config:
         if sampler.workers > 1:
             raise ConfigError(
                 f"sampler.workers is {sampler.workers}, but the driver can hold only one vLLM. "
-                "Set sampler.workers=1, or cluster.remote_eval=true."
+                "Set sampler.workers=1, sampler.backend=torch or cluster.remote_eval=true."
             )
         if cuda and (wanted := sampler.tensor_parallel) > gpus:
             raise ConfigError(f"sampler.tensor_parallel needs {wanted} GPUs, and there are {gpus}")
@@ -93,6 +89,23 @@ def decide(config: Config, gpus: int) -> Config:
         trainer=trainer,
         cluster=cluster,
     )
+
+
+def _deepspeed_fits(config: Config) -> bool:
+    """Unless a setting needs it, it keeps out of a driver that has its own process group."""
+    dist = None if config.placement.remote_train else sys.modules.get("torch.distributed")
+    taken = dist and dist.is_available() and dist.is_initialized()
+    return bool(find_spec("deepspeed")) and (not taken or bool(_need_deepspeed(config.trainer)))
+
+
+def _need_deepspeed(trainer: TrainerConfig) -> list[str]:
+    settings = {
+        "trainer.backend: deepspeed": trainer.backend == "deepspeed",
+        f"trainer.workers: {trainer.workers}": trainer.workers > 1,
+        f"trainer.zero_stage: {trainer.zero_stage}": trainer.zero_stage in (1, 2, 3),
+        "trainer.deepspeed": bool(trainer.deepspeed),
+    }
+    return [setting for setting, given in settings.items() if given]
 
 
 def _with(section: S, **values: Any) -> S:

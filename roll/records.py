@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Ids = tuple[int, ...]
+Chunk = tuple[str, bytes]  # the next part of a file, such as model/config.json
 Split = Literal["train", "eval", "warmup"]
 End = Literal["terminated", "truncated", "max_turns", "max_context", "timeout", "error"]
 Finish = Literal["stop", "length"]

@@ -15,3 +15,8 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+def unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    """The user's own value for each name that has one."""
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -93,5 +93,5 @@ def describe(resources: dict[str, float]) -> str:
 _RAYS_OWN = ("node:", "memory", "_group_")
 _ADVICE = (
     "See trainer.workers, sampler.workers, sampler.tensor_parallel, and env_workers, share_gpus "
-    "and resources under cluster."
+    "and resources under cluster. device=cpu needs no GPU."
 )

@@ -1,6 +1,7 @@
 """Settings pass through to vLLM and DeepSpeed, except those that a run has to decide itself."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Any
 
 _FIXED = "It is fixed, so that the trainer scores what was sampled."
@@ -20,6 +21,7 @@ _VLLM = {
     "weight_transfer_config": _SYNC,
     "worker_extension_cls": _SYNC,
 }
+_ZERO = "zero_optimization"
 _BATCHES = "Use algo.minibatches and trainer.pack_tokens."
 _DEEPSPEED = {
     "zero_optimization.stage": "Use trainer.zero_stage.",
@@ -39,6 +41,13 @@ def check_vllm(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_deepspeed(settings: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed checks the keys within a section, but passes over a misspelt section."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    for name in settings.keys() - {_ZERO}:
+        if name.startswith("offload_") or get_close_matches(name.lower(), [_ZERO], cutoff=0.8):
+            raise ValueError(f"DeepSpeed ignores {name} here. Offloading goes under {_ZERO}.")
+    if not isinstance(settings.get(_ZERO, {}), dict):
+        raise ValueError(f"{_ZERO} needs `key: value` pairs under it")
     return _refuse(settings, _DEEPSPEED)
 
 

@@ -57,10 +57,11 @@ def unusable_model() -> Iterator[None]:
         raise ConfigError(f"model.path: can't use this model: {error}") from None
 
 
-def learned_positions(model_dir: str) -> int | None:
-    """Rotary positions go on past the trained length. A table of learned ones just ends."""
+def max_positions(model_dir: str, rotary_too: bool) -> int | None:
+    """Learned positions just end. Rotary ones go on, but vLLM stops there unless they're scaled."""
     config = _read(Path(model_dir), "config.json")
-    if any("rope" in key or "rotary" in key for key in config):
+    rotary = [value for key, value in config.items() if "rope" in key or "rotary" in key]
+    if rotary and (not rotary_too or any(isinstance(v, dict) and "factor" in v for v in rotary)):
         return None
     return config.get("n_positions") or config.get("max_position_embeddings")
 

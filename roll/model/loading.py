@@ -16,8 +16,6 @@ from roll.model.files import unusable_model
 def set_up_torch(device: str, threads: int | None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
-    # DeepSpeed reads it on import, which transformers may cause.
-    os.environ["DS_ACCELERATOR"] = "cuda" if device == "cuda" else "cpu"
     if device != "cuda":
         return torch.device("cpu")
     # A GPU otherwise adds up gradients in any order, and runs would not repeat.
@@ -48,17 +46,15 @@ def load_model(model_dir: str, dtype: str) -> Any:
     return model.eval()  # in the trainer too: dropout would part it from the sampler
 
 
-def tensor_shapes(model_dir: str) -> dict[str, tuple[int, ...]]:
-    """The model's parameters, without loading them."""
+def empty_model(model_dir: str) -> Any:
+    """Its names and shapes, with no weights behind them."""
     with unusable_model(), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_dir))
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_dir))
 
 
 def save_model(source_dir: str, weights: dict[str, torch.Tensor], target: Path) -> None:
     """Writes the source model with other weights, as a folder for `from_pretrained`."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source_dir))
+    model = empty_model(source_dir)
     model.load_state_dict(weights, assign=True)
     model.tie_weights()
     model.save_pretrained(target)

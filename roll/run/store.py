@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from roll.records import Episode, Split, Turn
+from roll.records import Chunk, Episode, Split, Turn
 
 
 class EpisodeStore:
@@ -23,19 +21,20 @@ class EpisodeStore:
             lines.writelines(json.dumps(_encode(episode)) + "\n" for episode in episodes)
         draft.rename(file)
 
-    def append_export(self, name: str, chunk: np.ndarray) -> None:
-        """Adds bytes to a file such as model/config.json."""
+    def add_to_export(self, chunk: Chunk | None) -> bool:
+        """Whether more is to come. Each folder appears only after the last chunk."""
+        if chunk is None:
+            for folder in sorted(self._exported):
+                (self._run_dir / f"{folder}.partial").rename(self._run_dir / folder)
+            return False
+        name, data = chunk
         folder, rest = name.split("/", 1)
         file = self._run_dir / f"{folder}.partial" / rest
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as output:
-            output.write(chunk.data)
+            output.write(data)
         self._exported.add(folder)
-
-    def commit_export(self) -> None:
-        """Each folder appears whole or not at all."""
-        for folder in sorted(self._exported):
-            (self._run_dir / f"{folder}.partial").rename(self._run_dir / folder)
+        return True
 
 
 def read_episodes(run_dir: str | Path, step: int, split: Split = "train") -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """What every sampler makes sure of."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from roll.errors import RunError
 from roll.model.transport import Bucket
@@ -12,8 +13,8 @@ DIVERGED = "The model's output is not finite. If it diverged, lower trainer.lr."
 class Ledger:
     """Makes a weight update a transaction: from `begin` there is no version until `commit`."""
 
-    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        self._shapes = shapes
+    def __init__(self, model: Any) -> None:
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
         self.begin()
 
     def begin(self) -> None:

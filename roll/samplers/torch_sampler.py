@@ -44,7 +44,7 @@ class TorchSampler:
                 f"tokens, and rollout.max_context is {config.rollout.max_context}. "
                 "Raise the first or lower the second."
             )
-        self._ledger = Ledger({name: tuple(p.shape) for name, p in self._parameters.items()})
+        self._ledger = Ledger(model)
 
     def exchange(self, requests: dict[Any, Request], lockstep: bool) -> dict[Any, Reply]:
         """Answers them all."""

@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-import os
 from functools import partial
 from itertools import count
 from typing import Any
 
-from roll.cluster.environment import environment
+from roll.cluster.environment import environment, unless_set
 from roll.config.schema import Config
 from roll.errors import ConfigError, RunError, suggest
-from roll.model.loading import tensor_shapes
-from roll.model.transport import Bucket
+from roll.model.loading import empty_model
+from roll.model.transport import Bucket, as_saved
 from roll.outbox import Outbox
 from roll.records import Reply, Request, Slot
 from roll.samplers.checks import DIVERGED, Ledger, check_tokens
@@ -56,10 +55,10 @@ def engine_arguments(config: Config, model_dir: str) -> dict[str, Any]:
 
 class VllmSampler:
     def __init__(self, config: Config, model_dir: str) -> None:
-        self._ledger = Ledger(tensor_shapes(model_dir))
+        self._outline = empty_model(model_dir)
+        self._ledger = Ledger(self._outline)
         defaults = _VARIABLES | (_CPU_VARIABLES if config.device == "cpu" else {})
-        variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
-        with environment(variables | {"OMP_NUM_THREADS": str(config.threads)}):
+        with environment(unless_set(defaults) | {"OMP_NUM_THREADS": str(config.threads)}):
             self._engine = _start(engine_arguments(config, model_dir))
         self._outbox: Outbox[Reply] = Outbox()
         self._running: set[asyncio.Task[Reply]] = set()
@@ -97,7 +96,8 @@ class VllmSampler:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
         self._ledger.add(bucket)
-        arrays = {name: (a.dtype.str, a.shape, a.tobytes()) for name, a in bucket.items()}
+        saved = as_saved(self._outline, bucket)
+        arrays = {name: (a.dtype.str, a.shape, a.tobytes()) for name, a in saved.items()}
         await self._engine.update_weights(WeightTransferUpdateRequest({"arrays": arrays}))
 
     async def commit_weights(self, version: int) -> None:

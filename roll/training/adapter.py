@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import Linear, LoraLayer
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from roll.config.schema import Config
 from roll.errors import ConfigError, suggest
@@ -20,33 +20,19 @@ class Adapter:
     def __init__(self, model: Any, config: Config) -> None:
         lora = config.model.lora
         assert lora is not None
-        targets: Any = lora.targets[0] if lora.targets == ["all-linear"] else lora.targets
-        names = [name for name, _ in model.named_modules()]
-        for target in lora.targets if isinstance(targets, list) else []:
-            if not any(f".{name}".endswith(f".{target}") for name in names):  # peft would go on
-                nearest = suggest(target, {name.rpartition(".")[2] for name in names})
-                raise ConfigError(f"model.lora.targets: the model has no {target}. {nearest}")
+        targets = _find_targets(model, lora.targets)
         alpha: Any = lora.alpha
         settings = LoraConfig(
             task_type="CAUSAL_LM", r=lora.rank, lora_alpha=alpha, target_modules=targets
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, "lora"))
-            try:
-                # In the model's own type: the engine keeps the float32 masters.
-                self._peft = get_peft_model(model, settings, autocast_adapter_dtype=False)
-            except ValueError as error:
-                raise ConfigError(f"model.lora.targets: {error}") from None
+            # In the model's own type: the engine keeps the float32 masters.
+            self._peft = get_peft_model(model, settings, autocast_adapter_dtype=False)
         self._peft.peft_config["default"].base_model_name_or_path = config.model.path
         model.eval()
-        self.layers: dict[str, Any] = {}  # by the name of the weight that each one changes
-        for name, layer in model.named_modules():
-            if isinstance(layer, LoraLayer):
-                if not isinstance(layer, Linear) or layer is model.get_output_embeddings():
-                    raise ConfigError(
-                        f"model.lora.targets: {name} is not a linear layer of the trunk"
-                    )
-                self.layers[f"{name}.weight"] = layer
+        # By the name of the weight that each one changes.
+        self.layers = {f"{name}.weight": model.get_submodule(name) for name in targets}
 
     def switched_off(self) -> AbstractContextManager[Any]:
         return self._peft.disable_adapter()
@@ -62,3 +48,22 @@ class Adapter:
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         # Left to decide for itself, peft would ask the hub whether the vocabulary has changed.
         self._peft.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
+
+
+def _find_targets(model: Any, targets: list[str]) -> list[str]:
+    """Whole names. peft itself passes over a misspelt target, and takes some that can't merge."""
+    linear = [
+        name
+        for name, layer in model.named_modules()
+        if type(layer) in (nn.Linear, Conv1D) and layer is not model.get_output_embeddings()
+    ]
+    found: set[str] = set()
+    for target in targets:
+        matches = [n for n in linear if target == "all-linear" or f".{n}".endswith(f".{target}")]
+        if not matches:
+            nearest = suggest(target, {"all-linear", *(n.rpartition(".")[2] for n in linear)})
+            raise ConfigError(
+                f"model.lora.targets: {target} is not a linear layer of the trunk. {nearest}"
+            )
+        found.update(matches)
+    return sorted(found)

@@ -2,16 +2,16 @@
 
 import logging
 import math
-import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from roll.cluster.environment import environment, unless_set
 from roll.config.schema import Config
 from roll.errors import ConfigError
 from roll.training.engine import make_optimizer, move_state, set_rates
@@ -40,9 +40,15 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
 class DeepSpeedEngine:
     def __init__(self, policy: Policy, config: Config, device: torch.device, ranks: Ranks) -> None:
         self._config, self._device, self._ranks = config.trainer, device, ranks
-        os.environ.setdefault("LOCAL_RANK", "0")  # a rank sees only its own GPU
+        with ExitStack() as self._undo:
+            self._undo.enter_context(environment(unless_set(ranks.variables())))
+            self._start(policy, config)
+            self._undo = self._undo.pop_all()
+
+    def _start(self, policy: Policy, config: Config) -> None:
         import deepspeed
 
+        device, ranks = self._device, self._ranks
         if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
             raise ConfigError(
                 f"DeepSpeed is already set up for {chosen} in this process, and the run is on "
@@ -51,6 +57,8 @@ class DeepSpeedEngine:
         # Skips a compilation of some minutes, which only speeds up ranks on one CPU host.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
         logging.getLogger("DeepSpeed").addFilter(lambda line: "untested opt" not in str(line.msg))
+        if not torch.distributed.is_initialized():
+            self._undo.callback(_disconnect)
         ranks.connect(device)
         deepspeed.init_distributed()
         settings = deepspeed_settings(config)
@@ -68,6 +76,8 @@ class DeepSpeedEngine:
             raise ConfigError(f"DeepSpeed refuses its settings: {error}") from None
         # At stage 0 in float32 DeepSpeed neither reports the norm nor skips a bad gradient.
         self._bare = self._engine.optimizer is self.optimizer
+        if config.trainer.zero_stage == 0:
+            self.optimizer.state.clear()  # in bfloat16 DeepSpeed has taken a step of its own
         if ranks.count == 1 and config.trainer.zero_stage == 0:
             self._engine.enable_backward_allreduce = False  # it would only copy the gradient
 
@@ -106,6 +116,10 @@ class DeepSpeedEngine:
             self._engine.reload_states()
         self._move_the_rest(self._device)
 
+    def close(self) -> None:
+        """For a rank in the driver, whose process goes on."""
+        self._undo.close()
+
     def _movable_by_deepspeed(self) -> list[str]:
         """At stage 3 it moves only its own optimiser's state, and at stage 0 nothing."""
         if self._config.zero_stage == 0 or self._engine.zero_use_cpu_optimizer():
@@ -121,3 +135,9 @@ class DeepSpeedEngine:
         if self._engine.bfloat16_enabled():
             masters = wrapper.fp32_partitioned_groups_flat if stage else chain(*wrapper.fp32_groups)
         move_state(self.optimizer, masters, device)
+
+
+def _disconnect() -> None:
+    if torch.distributed.is_initialized():
+        sys.modules["deepspeed.comm"].destroy_process_group()
+        sys.modules["deepspeed.comm.comm"].cdb = None  # type: ignore[attr-defined]

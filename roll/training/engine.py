@@ -32,10 +32,13 @@ class Engine(Protocol):
 
     def reload(self) -> None: ...
 
+    def close(self) -> None: ...
+
 
 def make_optimizer(groups: Iterable[list[Any]], config: TrainerConfig) -> torch.optim.Optimizer:
     return torch.optim.AdamW(
         [{"params": group} for group in groups],
+        lr=0,  # until a step sets it
         betas=config.betas,
         weight_decay=config.weight_decay,
         fused=True,
@@ -99,3 +102,6 @@ class TorchEngine:
 
     def reload(self) -> None:
         move_state(self.optimizer, self._copies.values(), self._device)
+
+    def close(self) -> None:
+        """It changed nothing outside itself."""

@@ -1,7 +1,6 @@
 """The trainer's processes, as one of them sees the rest."""
 
-import atexit
-import os
+from datetime import timedelta
 
 import psutil
 import torch
@@ -11,13 +10,23 @@ from torch import Tensor
 from roll.cluster.meeting import Rank
 from roll.errors import ConfigError
 
+_TO_LOAD = timedelta(hours=1)  # how long ranks wait for one whose node is still downloading
+
 
 class Ranks:
     def __init__(self, rank: Rank, count: int) -> None:
         self._rank, self.index, self.count = rank, rank.index, count
 
+    def variables(self) -> dict[str, str]:
+        """Defaults for the libraries that connect the ranks."""
+        variables = {"LOCAL_RANK": "0"}  # a rank sees only its own GPU
+        # Both would choose by the host's name, which other nodes may not reach.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == self._rank.node for each in addresses):
+                variables |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], interface)
+        return variables
+
     def connect(self, device: torch.device) -> None:
-        """torch has one default group, so runs in the driver keep it and use it again."""
         backend = "nccl" if device.type == "cuda" else "gloo"
         if dist.is_initialized():
             if (dist.get_world_size(), dist.get_backend()) != (self.count, backend):
@@ -30,20 +39,12 @@ class Ranks:
         if self._rank.meeting:
             host, port, descriptor = self._rank.meeting
             first = self.index == 0
-            store = dist.TCPStore(
-                host, port, self.count, first, master_listen_fd=descriptor if first else None
-            )
-        # Both would choose by the host's name, which other nodes may not reach.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(each.address == self._rank.node for each in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+            own = descriptor if first else None
+            store = dist.TCPStore(host, port, self.count, first, _TO_LOAD, master_listen_fd=own)
         gpu = device if device.type == "cuda" else None
         dist.init_process_group(
             backend, store=store, rank=self.index, world_size=self.count, device_id=gpu
         )
-        if self.count == 1:  # else NCCL warns. Several ranks end with Ray, and might wait here
-            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.count > 1:

@@ -1,9 +1,7 @@
 """One rank of the trainer. It never learns which env or manager made its samples."""
 
 import math
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -16,7 +14,7 @@ from roll.cluster.meeting import Rank
 from roll.config.schema import Config
 from roll.model.loading import can_share_prefixes, load_model, prefer_flex, set_up_torch
 from roll.model.transport import Bucket, to_array
-from roll.records import Ids, Sample
+from roll.records import Chunk, Ids, Sample
 from roll.training.batch import Batch, Microbatch, Packer
 from roll.training.deepspeed_engine import DeepSpeedEngine
 from roll.training.engine import Engine, TorchEngine
@@ -24,8 +22,6 @@ from roll.training.objective import Objective
 from roll.training.policy import Policy
 from roll.training.ranks import Ranks
 from roll.training.weights import Weights
-
-_CHUNK_BYTES = 2**26
 
 
 class Trainer:
@@ -159,26 +155,15 @@ class Trainer:
         names, keep = self._weights.buckets[index], self._ranks.index == 0
         return {k: to_array(v) for k, v in self._weights.read(self.engine, names, keep).items()}
 
-    def export(self) -> list[tuple[str, int]]:
-        """The first rank saves the model on its own node, and lists the chunks of its files."""
-        if self._ranks.index:
-            self._weights.save(self.engine, self._model_dir, None)
-            return []
-        self._export = tempfile.TemporaryDirectory(prefix="roll-export-")
-        folder = Path(self._export.name)
-        self._weights.save(self.engine, self._model_dir, folder)
-        return [
-            (file.relative_to(folder).as_posix(), offset)
-            for file in sorted(folder.rglob("*"))
-            if file.is_file()
-            for offset in range(0, file.stat().st_size, _CHUNK_BYTES)
-        ]
+    def export(self) -> None:
+        self._chunks = self._weights.export(self.engine, self._model_dir, self._ranks.index == 0)
 
-    def read_export(self, name: str, offset: int) -> np.ndarray:
-        return np.fromfile(Path(self._export.name, name), np.uint8, _CHUNK_BYTES, offset=offset)
+    def next_chunk(self) -> Chunk | None:
+        """Of the export, from the first rank."""
+        return next(self._chunks, None)
 
-    def drop_export(self) -> None:
-        self._export.cleanup()
+    def close(self) -> None:
+        self.engine.close()
 
     def _make_room(self) -> None:
         if self._config.takes_turns:

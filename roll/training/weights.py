@@ -1,6 +1,8 @@
 """Reads the trained weights out under the model's own names, one bucket at a time."""
 
+import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from roll.model.loading import save_model
+from roll.records import Chunk
 from roll.training.engine import Engine
 
 _BUCKET_BYTES = 2**26  # so that no GPU holds a second whole copy, or under ZeRO-3 a first
@@ -44,17 +47,25 @@ class Weights:
                 for name in names * keep
             }
 
-    def save(self, engine: Engine, source_dir: str, folder: Path | None) -> None:
-        """Every rank must call this, and one with a folder."""
+    def export(self, engine: Engine, source_dir: str, keep: bool) -> Iterator[Chunk]:
+        """Gathers now, in every rank. The one that keeps the result saves it as it is read."""
         tensors: dict[str, Tensor] = {}
         for names in self.buckets:
-            tensors |= self.read(engine, names, keep=bool(folder))
-        if folder:
-            state = {name: tensors[tied] for name, tied in self._names.items()} | self._buffers
-            save_model(source_dir, state, folder / "model")
-        if self.adapter:
-            parameters = self.adapter.parameters()
-            with engine.gathered(list(parameters.values())):
-                own = {name: p.detach().cpu().clone() for name, p in parameters.items()}
-            if folder:
-                self.adapter.save(own, folder / "adapter")
+            tensors |= self.read(engine, names, keep)
+        unmerged = self.adapter.parameters() if self.adapter else {}
+        with engine.gathered(list(unmerged.values())):
+            unmerged = {name: p.detach().cpu() for name, p in unmerged.items()}
+        return self._files(source_dir, tensors, unmerged)
+
+    def _files(
+        self, source_dir: str, tensors: dict[str, Tensor], unmerged: dict[str, Tensor]
+    ) -> Iterator[Chunk]:
+        state = {name: tensors[tied] for name, tied in self._names.items()} | self._buffers
+        with tempfile.TemporaryDirectory(prefix="roll-export-") as folder:
+            save_model(source_dir, state, Path(folder, "model"))
+            if self.adapter:
+                self.adapter.save(unmerged, Path(folder, "adapter"))
+            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                with file.open("rb") as source:
+                    while data := source.read(_BUCKET_BYTES):
+                        yield file.relative_to(folder).as_posix(), data

@@ -13,6 +13,11 @@ from tiny import make_config, make_model, settings
 import roll
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # DeepSpeed chooses once in a process
+        os.environ["DS_ACCELERATOR"] = "cpu"
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     @cache

@@ -84,6 +84,7 @@ def seats(start, nodes, *overrides):
     }
 
 
+@pytest.mark.slow
 def test_with_enough_gpus_each_worker_gets_its_own(start, nodes):
     vllm = ["sampler.backend=vllm", "sampler.workers=2", "sampler.tensor_parallel=2"]
     given = seats(start, nodes, "trainer.workers=4", *vllm)
@@ -108,6 +109,7 @@ def test_too_few_gpus_is_an_error_with_both_numbers(start, nodes, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_node_with_another_roll_is_refused(start, nodes):
     other = Path(nodes["SITE"], "roll_agents-0.0.1.dist-info")
     other.mkdir()

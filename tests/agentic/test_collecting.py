@@ -10,7 +10,8 @@ from toy_envs import Waiting
 from transformers import AutoModelForCausalLM
 
 from roll import read_episodes
-from roll.parts import start_parts
+from roll.cluster.places import find_places
+from roll.parts import Parts
 from roll.pipeline import Pipeline
 from roll.rollout.collector import Collector
 
@@ -71,7 +72,8 @@ def collect(model_dir, lockstep, env):
     asked = defaultdict(set)
 
     async def run():
-        parts = await start_parts(config, model_dir, None, {})
+        parts = Parts(config, await find_places(config, {}))
+        await parts.build(model_dir, None)
         for number, sampler in enumerate(each.target for each in parts.samplers):
             sampler.exchange = lambda requests, pace, n=number, real=sampler.exchange: (
                 [asked[slot.group].add(n) for slot in requests] and real(requests, pace)

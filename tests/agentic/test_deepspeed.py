@@ -1,20 +1,26 @@
 """Real DeepSpeed on two ranks, against one torch process."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
-from batches import EVERY_TERM, branching_samples, distance, sample, sgd_gradient, with_sgd
+import torch.distributed as dist
+from batches import EVERY_TERM, branching_samples, distance, sample, sgd_gradient, whole, with_sgd
 from pytest import approx
 from tiny import decided, plain_logprobs, read_metrics, results
 from transformers import AutoModelForCausalLM
 
-from roll import ConfigError
+from roll import ConfigError, load_config
 from roll.cluster.meeting import Rank, listen
 from roll.model import forward
 from roll.model.transport import to_tensor
+from roll.run.store import EpisodeStore
+from roll.training import weights as reading
 from roll.training.trainer import Trainer
 
 STAGES = [0, 1, 2, 3]
@@ -111,6 +117,7 @@ def offloaded(rank, model_dir, samples, **sections):
     return sgd_gradient(trainer, samples)
 
 
+@patch.object(reading, "_BUCKET_BYTES", 9000)
 def several_steps(rank, model_dir, folder, **sections):
     """Adam, minibatches and epochs; then the metrics, the weights as synced, and the export."""
     algo = EVERY_TERM | {"epochs": 2, "minibatches": 3, "loss": "gspo"}
@@ -120,11 +127,13 @@ def several_steps(rank, model_dir, folder, **sections):
     values = trainer.values([each.ids for each in samples])
     gaps = trainer.rehearse(samples[:3])
     synced = {}
+    assert trainer.count_buckets() > 5
     for index in range(trainer.count_buckets()):
         synced |= {name: to_tensor(array) for name, array in trainer.bucket(index).items()}
-    for name, offset in trainer.export():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(trainer.read_export(name, offset))
+    trainer.export()
+    store = EpisodeStore(folder)
+    while synced and store.add_to_export(trainer.next_chunk()):
+        pass
     return metrics[1]["policy/approx_kl"], values, gaps["trainer"][0], synced
 
 
@@ -158,6 +167,34 @@ def test_one_rank_trains_inside_the_driver(train, stage):
     assert ours["policy/grad_norm"] == approx(theirs["policy/grad_norm"], rel=1e-3)
     assert stage or results(run) == results(plain)
     assert "backend: deepspeed" in Path(run, "config.yaml").read_text()
+
+
+def test_a_run_leaves_the_callers_process_as_it_was(train):
+    before = dict(os.environ)
+    train(trainer={"backend": "auto"})
+    assert not dist.is_initialized() and dict(os.environ) == before
+
+
+def test_auto_keeps_off_the_callers_own_process_group(train, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        run = train(trainer={"backend": "auto"})
+        assert dist.is_initialized()
+    finally:
+        dist.destroy_process_group()
+    assert load_config(f"{run}/config.yaml").trainer.backend == "torch"
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_in_bfloat16_adams_first_step_is_torchs(llama, stage):
+    def weights(**engine):
+        config = decided(llama, model={"dtype": "bfloat16"}, trainer={"weight_decay": 9} | engine)
+        with closing(Trainer(config, llama, Rank())) as trainer:
+            trainer.update(branching_samples(0), 1)
+            return whole(trainer)
+
+    assert (weights(backend="deepspeed", zero_stage=stage) - weights()).abs().mean() < 1e-4
 
 
 def test_a_setting_that_deepspeed_refuses_is_a_config_error(train):

@@ -9,6 +9,7 @@ from roll.cluster.layout import check_fit, lay_out
 from roll.preflight import check_engines, decide
 from roll.samplers.vllm_sampler import engine_arguments
 
+OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
 AUTO = {"device": "auto", "trainer": {"backend": "auto"}}
 
 
@@ -44,6 +45,7 @@ def test_auto_follows_the_machine(installed, gpus, packages, expected):
         ({"trainer": {"backend": "auto", "workers": 2}}, "only one rank"),
         ({"trainer": {"workers": 2}, "cluster": {}}, "trainer.backend is torch"),
         ({"trainer": {"zero_stage": 3}}, "zero_stage: 3 needs DeepSpeed"),
+        ({"trainer": {"backend": "auto", "zero_stage": 0, "deepspeed": OFFLOAD}}, "above 0"),
         ({"sampler": {"tensor_parallel": 2}}, "needs vLLM"),
         ({"sampler": {"backend": "vllm", "workers": 2}}, "only one vLLM"),
         ({"device": "cuda", "sampler": {"tensor_parallel": 2}}, "needs 2 GPUs, and there are 1"),

@@ -18,9 +18,10 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 def test_the_sampler_the_export_and_the_adapter_all_equal_the_trainer(train, model_of, family):
-    folder = model_of(family, max_position_embeddings=256)
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    folder = model_of(family, max_position_embeddings=256, **experts if "moe" in family else {})
     run = train(model_dir=folder, model={"lora": {"rank": 4}}, algo={"estimator": "gae"})
     assert all(line["policy/logprob_gap"] < 1e-4 for line in read_metrics(run)[1:])
     adapted = PeftModel.from_pretrained(load(folder), f"{run}/adapter")

@@ -63,7 +63,9 @@ def test_too_few_cpus_is_an_error_with_both_numbers(start):
     assert "needs 4000.26 CPU, and the cluster has " in output and "Traceback" not in output
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_path, stop):
     home = tmp_path / "home"
     home.mkdir()

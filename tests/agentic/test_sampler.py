@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from safetensors.numpy import load_file
 from tiny import FAMILIES, make_config, plain_logprobs
 from transformers import AutoModelForCausalLM
 
 from roll.errors import ConfigError, RunError
 from roll.model.forward import next_token_logprobs
+from roll.model.loading import empty_model
+from roll.model.transport import as_saved
 from roll.records import Request
 from roll.samplers.torch_sampler import TorchSampler
 
@@ -179,3 +182,11 @@ def test_it_serves_nothing_without_every_tensor(llama):
         sampler.commit_weights(1)
     with pytest.raises(RunError, match="no complete weights"):
         generate(sampler, [request([7])])
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_vllm_is_given_the_tensors_of_a_checkpoint(model_of, family):
+    folder, given = model_of(family), {}
+    for name, array in weights(load(folder)).items():
+        given |= as_saved(empty_model(folder), {name: array})
+    np.testing.assert_equal(given, load_file(f"{folder}/model.safetensors"))

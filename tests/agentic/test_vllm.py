@@ -79,21 +79,21 @@ def test_ray_vllm_and_two_deepspeed_ranks_agree_after_large_updates(
     wait_for(lambda: not any(map(alive, children)), 20)
 
 
-def test_in_the_driver_with_lag_and_a_sampled_token_outside_the_tokenizer(start, models, tmp_path):
+def test_in_the_driver_with_lag_and_tensor_parallelism(start, models, tmp_path):
     sections = {
         "model": {"path": models[False]},
         "max_steps": 3,
-        "rollout": ROLLOUT | {"lag": 1},
-        "sampler": VLLM,
+        "rollout": {"lag": 1},
+        "sampler": VLLM | {"tensor_parallel": 2},
         "trainer": {"backend": "deepspeed"},
     }
-    finish(start(env=ENV, sections=sections))
+    assert "max_context is lowered to the model's 2048" in finish(start(env=ENV, sections=sections))
     run = tmp_path / "run"
     assert largest_gap(models[False], read_episodes(run, 2), 0.7) < 1e-3
     turns = [turn for episode in read_episodes(run, 3) for turn in episode["turns"]]
     assert {turn["version"] for turn in turns} == {1}
     width = AutoModelForCausalLM.from_pretrained(models[False]).config.vocab_size
-    assert max(max(turn["reply_ids"]) for turn in turns) >= width - 40
+    assert max(max(turn["reply_ids"]) for turn in turns) >= width - 40  # not in the tokenizer
 
 
 def request(seed=0, tokens=6, temperature=0.7, stop=()):
@@ -120,7 +120,8 @@ def test_the_sampler_alone(models):
         with pytest.raises(RunError, match="no complete weights"):
             await generate(request())
         await sampler.begin_weights()
-        await sampler.load_weights(weights)
+        for name, array in weights.items():  # so the parts of a fused layer arrive apart
+            await sampler.load_weights({name: array})
         await sampler.commit_weights(7)
 
         replies = await generate(*map(request, range(8)))
