@@ -26,12 +26,12 @@ class Parts:
 
     async def build(self, model_dir: str, folder: Path) -> None:
         config, first = self._config, self.trainers[0]
+        source = model_dir if Path(config.model.path).expanduser().is_dir() else config.model.path
 
         async def build(handle: Handle, part: str, *args: Any, weights: bool = True) -> None:
             found = model_dir
             if not handle.beside_driver:
-                fetch = "roll.model.files:fetch_model"
-                found = await handle.apply(fetch, config.model.path, weights)
+                found = await handle.apply("roll.model.files:fetch_model", source, weights)
             await handle.build(part, config, found, *args)
 
         async def trainer() -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from batches import EVERY_TERM, branching_samples, distance, sample, sgd_gradient, whole, with_sgd
 from pytest import approx
-from tiny import decided, plain_logprobs, read_metrics, results
+from tiny import SHARD_ALL, decided, plain_logprobs, read_metrics, results
 from transformers import AutoModelForCausalLM
 
 from roll import ConfigError, load_config
@@ -47,8 +47,10 @@ def on_ranks():
             process.kill()  # a rank may be waiting for one that failed
 
 
-def sharded(stage, **trainer):
-    return {"backend": "deepspeed", "workers": 2, "zero_stage": stage, **trainer}
+def sharded(stage, zero=None, **trainer):
+    settings = {"zero_optimization": SHARD_ALL | (zero or {})} if stage else {}
+    engine = {"backend": "deepspeed", "workers": 2, "zero_stage": stage, "deepspeed": settings}
+    return engine | trainer
 
 
 def gradient(rank, model_dir, samples, **sections):
@@ -86,7 +88,10 @@ def test_two_ranks_give_one_processs_gradient(on_ranks, llama, stage, count):
 def test_one_long_sample_against_many_packs(on_ranks, model_of, stage):
     samples = [sample([3] * 60, (1, 59, 0.7))]
     samples += [sample([10 + n] * 9, (2, 3, n - 2.0)) for n in range(6)]
-    trainer = sharded(stage, pack_tokens=9, gradient_checkpointing=True, max_grad_norm=0.5)
+    freed_at_once = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 5000}
+    trainer = sharded(
+        stage, freed_at_once, pack_tokens=9, gradient_checkpointing=True, max_grad_norm=0.5
+    )
     tied = model_of("llama", tie_word_embeddings=True)
     check(on_ranks, tied, samples, trainer, function=in_small_chunks)
 
@@ -107,7 +112,7 @@ def test_bfloat16_on_two_ranks_that_take_turns(on_ranks, llama, stage, lora):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_offload_settings_pass_through(on_ranks, llama, stage):
     zero = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
-    trainer = sharded(stage, pack_tokens=20, deepspeed={"zero_optimization": zero})
+    trainer = sharded(stage, zero, pack_tokens=20)
     check(on_ranks, llama, branching_samples(2), trainer, function=offloaded)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from batches import EVERY_TERM, distance, sample, sgd_gradient, whole, with_sgd
 from pytest import approx
-from tiny import decided, plain_logprobs, read_metrics, results, whole_prompts
+from tiny import SHARD_ALL, decided, plain_logprobs, read_metrics, results, whole_prompts
 from transformers import AutoModelForCausalLM
 
 import roll
@@ -25,6 +25,7 @@ pytestmark = [
 ENGINES = {"torch": {"backend": "torch"}} | {
     f"zero{stage}": {"backend": "deepspeed", "zero_stage": stage} for stage in range(4)
 }
+ENGINES["zero3"]["deepspeed"] = {"zero_optimization": SHARD_ALL}
 every_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 SHAPE = {"hidden_size": 64, "head_dim": 16, "initializer_range": 0.1}  # wide enough for flex
 GPU = {"device": "cuda", "sampler": {"backend": "torch", "cache_gb": 0.1}}

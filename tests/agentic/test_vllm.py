@@ -7,7 +7,7 @@ import psutil
 import pytest
 from commands import alive, finish, wait_for
 from pytest import approx
-from tiny import decided, make_model, plain_logprobs, read_metrics, whole_prompts
+from tiny import SHARD_ALL, decided, make_model, plain_logprobs, read_metrics, whole_prompts
 from transformers import AutoModelForCausalLM
 
 from roll import ConfigError, RunError, read_episodes
@@ -62,7 +62,12 @@ def test_ray_vllm_and_two_deepspeed_ranks_agree_after_large_updates(
         "rollout": ROLLOUT,
         "algo": {"estimator": "gae", "kl_coef": 0.01},
         "sampler": VLLM,
-        "trainer": {"backend": "deepspeed", "workers": 2, "zero_stage": stage},
+        "trainer": {
+            "backend": "deepspeed",
+            "workers": 2,
+            "zero_stage": stage,
+            "deepspeed": {"zero_optimization": SHARD_ALL},
+        },
         "cluster": {"env_workers": 2, "share_gpus": turns},
     }
     process, run = start(env=ENV, sections=sections), tmp_path / "run"

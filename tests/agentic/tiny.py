@@ -24,6 +24,8 @@ FAMILIES = {
     "granite": {"logits_scaling": 2.0},
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # no mask isolates a convolution
 }
+# By default ZeRO-3 leaves tensors as small as these models' whole on every rank.
+SHARD_ALL = {"stage3_param_persistence_threshold": 0}
 
 
 def make_tokenizer(template=CHATML, special=("<|im_start|>",), eos="<|im_end|>", **named):
