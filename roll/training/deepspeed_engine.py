@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from itertools import chain
@@ -57,6 +58,7 @@ class DeepSpeedEngine:
         # Skips a compilation of some minutes, which only speeds up ranks on one CPU host.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
         logging.getLogger("DeepSpeed").addFilter(lambda line: "untested opt" not in str(line.msg))
+        warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated")  # its calls
         if not torch.distributed.is_initialized():
             self._undo.callback(_disconnect)
         ranks.connect(device)
