@@ -41,7 +41,7 @@ class Ranks:
             first = self.index == 0
             own = descriptor if first else None
             store = dist.TCPStore(host, port, self.count, first, _TO_LOAD, master_listen_fd=own)
-        gpu = device if device.type == "cuda" else None
+        gpu = device if device.type == "cuda" and self.count > 1 else None  # as DeepSpeed does
         dist.init_process_group(
             backend, store=store, rank=self.index, world_size=self.count, device_id=gpu
         )
