@@ -9,7 +9,12 @@ from typing import Any
 from roll.config.schema import EnvConfig
 from roll.errors import ConfigError, suggest
 
-BUILT_IN = {"frozen_lake": "roll.envs.frozen_lake:FrozenLake"}
+BUILT_IN = {
+    "frozen_lake": "roll.envs.frozen_lake:FrozenLake",
+    "sokoban": "roll.envs.sokoban:Sokoban",
+    "qa": "roll.envs.qa:QA",
+    "recall": "roll.envs.recall:Recall",
+}
 
 
 def make_env(type: str, /, **args: Any) -> Any:

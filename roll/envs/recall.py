@@ -1,0 +1,54 @@
+"""A quiz on facts that only the first turn shows. Evaluation can use words that training lacks."""
+
+import random
+import re
+from typing import Any
+
+from roll.errors import ConfigError
+
+_PEOPLE = {
+    "train": "Anna Tom Mary John Lucy Peter Emma David Sarah Mark Alice James Laura Paul Kate Sam "
+    "Julia Ben Helen Jack Maria Alex Rachel Daniel Lisa George Susan Henry Emily Adam",
+    "eval": "Nancy Robert Clara Michael Linda Simon Karen Oliver Diana Frank Sophie Eric Jane "
+    "Charles Amy Kevin",
+}
+_THINGS = {
+    "train": "key lamp map coin book hat rope cup ball ring pen bell knife clock bag drum shoe "
+    "apple brush flag chair coat fork kite mirror phone spoon stone towel whistle",
+    "eval": "candle hammer ladder basket bottle camera guitar pillow ticket wallet bucket helmet "
+    "jacket lemon needle shovel",
+}
+_WORD_COST = 0.1
+
+
+class Recall:
+    def __init__(self, words: str = "train", facts: int = 4, questions: int = 3) -> None:
+        if words not in _PEOPLE:
+            raise ConfigError("recall: words is train or eval")
+        if not (type(facts) is type(questions) is int and 1 <= questions <= facts <= 16):
+            raise ConfigError("recall: it needs 1 <= questions <= facts <= 16")
+        self._people, self._things = _PEOPLE[words].split(), _THINGS[words].split()
+        self._facts, self._questions = facts, questions
+
+    def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
+        self._random = draw = random.Random(seed)
+        things, people = (draw.sample(each, self._facts) for each in (self._things, self._people))
+        self._owners = dict(zip(things, people, strict=True))
+        self._asked = draw.sample(things, self._questions)
+        facts = " ".join(f"{person} has the {thing}." for thing, person in self._owners.items())
+        return f"{facts}\n{self._question()}", {"metrics": {"success": 0.0}}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        """Any wording is right that names the owner and no one else, but more words earn less."""
+        words = re.findall(r"\w+", action.title())
+        right = set(words) & set(self._owners.values()) == {self._owners[self._asked.pop()]}
+        reward = max(_WORD_COST, 1 - _WORD_COST * (len(words) - 1)) if right else 0.0
+        done = not (right and self._asked)
+        metrics = {"success": float(right and done), "words": float(len(words))}
+        return "" if done else self._question(), reward, done, False, {"metrics": metrics}
+
+    def sample_random_action(self) -> str:
+        return self._random.choice(list(self._owners.values()))
+
+    def _question(self) -> str:
+        return f"Who has the {self._asked[-1]}?"
