@@ -1,19 +1,24 @@
-"""Gymnasium's FrozenLake, played in words."""
+"""Gymnasium's FrozenLake, played in words or pictures."""
 
 import random
-import re
 from typing import Any
 
+import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import MAPS, FrozenLakeEnv, generate_random_map
 
+from roll.envs.grid import MOVES, Board, Cell, read_moves
 from roll.errors import ConfigError
 
-MOVES = ("Left", "Down", "Right", "Up")  # in the order of Gymnasium's action numbers
-_MOVE = re.compile(r"\b(?:(left)|(down)|(right)|(up))\b", re.IGNORECASE)
 _RULES = "Cross the frozen lake to the goal. Avoid holes."
-_LEGEND = "P is you, G the goal, H a hole and F safe ice."
 _SLIPPERY = "The ice is slippery, so you may slide sideways."
-_FORMAT = "Reply with one word: Left, Down, Right or Up."
+_ICE = "lightcyan"
+_CELLS = {
+    "player": Cell("P", "you", "the red circle", _ICE, (("circle", "red"),)),
+    "goal": Cell("G", "the goal", "a green triangle", _ICE, (("triangle", "green"),)),
+    "hole": Cell("H", "a hole", "a black square", _ICE, (("square", "black"),)),
+    "ice": Cell("F", "safe ice", "an empty cell", _ICE),
+}
+_LETTERS = {"S": "ice", "F": "ice", "H": "hole", "G": "goal"}
 
 
 class FrozenLake:
@@ -26,21 +31,27 @@ class FrozenLake:
         view: str = "position",
         invalid_penalty: float = 0.1,
         instruction: str | None = None,
+        answer_pattern: str | None = None,
+        symbols: dict[str, str] | None = None,
+        moves: dict[str, str] | None = None,
     ) -> None:
-        _require(view in ("position", "grid"), "view is position or grid")
+        _require(view in ("position", "grid", "image"), "view is position, grid or image")
         _require(isinstance(is_slippery, bool), "is_slippery is true or false")
         _require(isinstance(invalid_penalty, int | float), "invalid_penalty is a number")
         self._size, self._p, self._slippery = size, p, is_slippery
         self._view, self._penalty = view, invalid_penalty
         self._map = _fixed_map(map, size, p)
+        self._board = Board(_CELLS, symbols, as_image=view == "image")
+        self._replies = read_moves(moves, answer_pattern)
         if instruction is None:
-            parts = [_RULES, _LEGEND * (view == "grid"), _SLIPPERY * is_slippery, _FORMAT]
+            legend = self._board.explain() * (view != "position")
+            parts = [_RULES, legend, _SLIPPERY * is_slippery, self._replies.explain()]
             instruction = " ".join(filter(None, parts))
         self._instruction = instruction
         self._rows: list[str] = []
         self._random = random.Random(0)
 
-    def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
+    def reset(self, seed: int | None = None) -> tuple[str | np.ndarray, dict[str, Any]]:
         rows = self._map or generate_random_map(self._size, self._p, seed)
         if rows != self._rows:  # building the transition table costs more than an episode
             self._rows = rows
@@ -49,26 +60,28 @@ class FrozenLake:
         self._random.seed(seed)
         return self._observe(), {"env_instruction": self._instruction}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        named = {match.lastindex or 0 for match in _MOVE.finditer(action)}
-        valid = len(named) == 1
+    def step(self, action: str) -> tuple[str | np.ndarray, float, bool, bool, dict[str, Any]]:
+        move = self._replies.read(action)
         reward, done = -float(self._penalty), False
-        if valid:
-            self._cell, earned, done, _, _ = self._lake.step(named.pop() - 1)
+        if move is not None:
+            self._cell, earned, done, _, _ = self._lake.step(move)
             reward = float(earned)
-        metrics = {"success": float(done and reward > 0), "action_is_valid": float(valid)}
+        metrics = {
+            "success": float(done and reward > 0),
+            "action_is_valid": float(move is not None),
+        }
         return self._observe(), reward, bool(done), False, {"metrics": metrics}
 
     def sample_random_action(self) -> str:
-        return self._random.choice(MOVES)
+        return self._replies.write(self._random.randrange(len(MOVES)))
 
-    def _observe(self) -> str:
+    def _observe(self) -> str | np.ndarray:
         row, column = divmod(self._cell, len(self._rows[0]))
         if self._view == "position":
             return f"Row {row}, column {column}"
-        grid = [list(line.replace("S", "F")) for line in self._rows]
-        grid[row][column] = "P"
-        return "\n".join(" ".join(line) for line in grid)  # spaces give each cell its own token
+        grid = [[_LETTERS[letter] for letter in line] for line in self._rows]
+        grid[row][column] = "player"
+        return self._board.show(grid)
 
 
 def _fixed_map(map: str | list[str], size: int, p: float) -> list[str] | None:
