@@ -1,0 +1,122 @@
+"""Sokoban, played in words or pictures."""
+
+import random
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from roll.envs.grid import Board, Cell, read_moves
+from roll.envs.sokoban_levels import STEPS, Place, ahead, draw_level, read_levels
+from roll.errors import ConfigError
+
+_RULES = (
+    "Push every box onto a target. Walk into a box to push it. "
+    "You can't pull a box, or push it into a wall or another box."
+)
+_PLAYER, _TARGET = ("circle", "blue"), ("cross", "red")
+_CELLS = {
+    "player": Cell("@", "you", "the blue circle", "white", (_PLAYER,)),
+    "box": Cell("$", "a box", "an orange square", "white", (("square", "darkorange"),)),
+    "target": Cell(".", "a target", "a red cross", "white", (_TARGET,)),
+    "box_on_target": Cell(
+        "*", "a box on a target", "a green square", "white", (("square", "limegreen"),)
+    ),
+    "player_on_target": Cell(
+        "+", "you on a target", "a blue circle on a red cross", "white", (_TARGET, _PLAYER)
+    ),
+    "wall": Cell("#", "a wall", "a black cell", "black"),
+    "floor": Cell("_", "floor", "a white cell", "white"),
+}
+
+
+class Sokoban:
+    def __init__(
+        self,
+        size: int | list[int] = 6,
+        boxes: int = 1,
+        depth: int | None = None,
+        path: str | None = None,
+        view: str = "grid",
+        invalid_penalty: float = 0.1,
+        instruction: str | None = None,
+        answer_pattern: str | None = None,
+        symbols: dict[str, str] | None = None,
+        moves: dict[str, str] | None = None,
+    ) -> None:
+        _require(view in ("grid", "image"), "view is grid or image")
+        _require(isinstance(invalid_penalty, int | float), "invalid_penalty is a number")
+        _require(isinstance(path, str | PathLike | None), "path names a file of levels")
+        self._settings = _settings(size, boxes, depth)
+        self._levels = () if path is None else read_levels(path)
+        self._penalty = float(invalid_penalty)
+        self._board = Board(_CELLS, symbols, as_image=view == "image")
+        self._replies = read_moves(moves, answer_pattern)
+        if instruction is None:
+            instruction = f"{_RULES} {self._board.explain()} {self._replies.explain()}"
+        self._instruction = instruction
+        self._random = random.Random(0)
+
+    def reset(self, seed: int | None = None) -> tuple[str | np.ndarray, dict[str, Any]]:
+        seed = self._random.getrandbits(32) if seed is None else int(seed)
+        self._random.seed(seed)
+        if self._levels:
+            self._level = self._levels[seed % len(self._levels)]
+        else:
+            self._level = draw_level(*self._settings, self._random)
+        self._player, self._boxes = self._level.player, self._level.boxes
+        return self._observe(), {"env_instruction": self._instruction}
+
+    def step(self, action: str) -> tuple[str | np.ndarray, float, bool, bool, dict[str, Any]]:
+        move = self._replies.read(action)
+        reward = -self._penalty if move is None else self._move(STEPS[move])
+        solved = self._boxes == self._level.targets
+        metrics = {"success": float(solved), "action_is_valid": float(move is not None)}
+        return self._observe(), reward, solved, False, {"metrics": metrics}
+
+    def sample_random_action(self) -> str:
+        return self._replies.write(self._random.randrange(len(STEPS)))
+
+    def _move(self, step: Place) -> float:
+        """Returns the share of the work done or undone, so a solution's rewards sum to 1."""
+        level, near, far = self._level, ahead(self._player, step), ahead(self._player, step, 2)
+        pushes = near in self._boxes
+        if near in level.walls or (pushes and (far in level.walls or far in self._boxes)):
+            return 0.0
+        self._player = near
+        if not pushes:
+            return 0.0
+        self._boxes = self._boxes - {near} | {far}
+        return ((far in level.targets) - (near in level.targets)) / len(level.boxes - level.targets)
+
+    def _observe(self) -> str | np.ndarray:
+        rows, columns = map(range, self._level.size)
+        return self._board.show([[self._name((row, column)) for column in columns] for row in rows])
+
+    def _name(self, place: Place) -> str:
+        on_target = place in self._level.targets
+        if place == self._player:
+            return "player_on_target" if on_target else "player"
+        if place in self._boxes:
+            return "box_on_target" if on_target else "box"
+        return "target" if on_target else "wall" if place in self._level.walls else "floor"
+
+
+def _settings(size: int | list[int], boxes: int, depth: int | None) -> tuple[Place, int, int]:
+    sides = size if isinstance(size, list | tuple) else [size, size]
+    _require([type(side) for side in sides] == [int, int], "size is a number or [rows, columns]")
+    rows, columns = sides
+    _require(
+        min(sides) >= 3 and 5 <= max(sides) <= 20,
+        "size counts the outer walls: each side is 3 to 20, and one is at least 5",
+    )
+    most = min(max(1, (rows - 2) * (columns - 2) // 4), 10)
+    _require(type(boxes) is int and 1 <= boxes <= most, f"boxes is 1 to {most} for this size")
+    depth = 10 * boxes if depth is None else depth
+    _require(type(depth) is int and depth >= 1, "depth is a whole number, at least 1")
+    return (rows, columns), boxes, depth
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ConfigError(f"sokoban: {rule}")
