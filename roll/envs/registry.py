@@ -3,7 +3,9 @@
 import inspect
 import os
 import sys
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from typing import Any
 
 from roll.config.schema import EnvConfig
@@ -15,11 +17,21 @@ BUILT_IN = {
     "qa": "roll.envs.qa:QA",
     "recall": "roll.envs.recall:Recall",
 }
+_ADAPTERS = {"gym": "roll.envs.adapters:GymEnv", "gem": "roll.envs.adapters:GemEnv"}
 
 
 def make_env(type: str, /, **args: Any) -> Any:
-    """Builds a built-in env by its name, or your own as `module:Class`."""
+    """Builds a built-in env by its name, `gym:ID`, `gem:ID`, or your own as `module:Class`."""
+    if adapter := adapter_of(type):
+        return _find_class(_ADAPTERS[adapter])(type.partition(":")[2], **args)
     return _find_class(type)(**args)
+
+
+def adapter_of(type: str) -> str | None:
+    """The library that the env comes from, gym or gem. A user's own gym.py or gem.py wins."""
+    prefix, colon, name = type.partition(":")
+    own = name.isidentifier() and os.path.exists(f"{prefix}.py")
+    return prefix if colon and prefix in _ADAPTERS and not own else None
 
 
 def check_envs(envs: dict[str, EnvConfig]) -> None:
@@ -34,6 +46,9 @@ def check_envs(envs: dict[str, EnvConfig]) -> None:
 
 
 def _check(type: str, args: dict[str, Any]) -> None:
+    if adapter := adapter_of(type):
+        _find_class(_ADAPTERS[adapter]).check(type.partition(":")[2], args)
+        return
     cls = _find_class(type)
     forwards = hasattr(cls, "__getattr__") or not inspect.isclass(cls)  # a wrapper or a factory
     if not forwards and not (hasattr(cls, "reset") and hasattr(cls, "step")):
@@ -57,14 +72,14 @@ def _find_class(type: str) -> Any:
     if not colon:
         raise ConfigError(
             f"{type} is not a built-in env. {suggest(type, BUILT_IN)} "
-            "Name your own as module:Class."
+            "Name others as gym:ID, gem:ID or module:Class."
         )
-    if module_name in ("gym", "gem", "agent") and not os.path.exists(f"{module_name}.py"):
-        raise ConfigError(f"{module_name}: envs are not supported in this version")
+    if module_name == "agent" and not os.path.exists("agent.py"):
+        raise ConfigError("agent: envs are not supported in this version")
     if os.getcwd() not in sys.path:  # last, so that a stray file hides no installed package
         sys.path.append(os.getcwd())
     try:
-        module = import_module(module_name)
+        module = _import(module_name)
     except (ImportError, SyntaxError, ValueError, TypeError) as error:
         raise ConfigError(
             f"Can't import {module_name} for the env {type}: {error}. "
@@ -77,3 +92,19 @@ def _find_class(type: str) -> Any:
         classes = [name for name, _ in inspect.getmembers(module, inspect.isclass)]
         raise ConfigError(f"{module_name} has no class {name}. {suggest(name, classes)}")
     return getattr(module, name)
+
+
+def _import(name: str) -> Any:
+    if name in _ADAPTERS:  # installing GEM must not hide a user's gem.py
+        mine, found = os.path.abspath(f"{name}.py"), find_spec(name)
+        if found and found.origin != mine:
+            return _import_file(f"_own_{name}", mine)
+    return import_module(name)
+
+
+@cache
+def _import_file(name: str, path: str) -> Any:
+    spec: Any = spec_from_file_location(name, path)
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
