@@ -1,0 +1,124 @@
+"""Scores a reply against a row's answer."""
+
+import inspect
+import re
+import threading
+from collections.abc import Callable
+
+from roll.envs.lookup import find
+from roll.envs.scorer_process import OutOfTime, score_here, score_in_process
+from roll.envs.tables import plain_number
+from roll.errors import ConfigError, suggest
+
+MATH_SECONDS = 3.0  # of CPU time, so that a busy machine gives the same scores
+
+_NUMBER = r"[-+]?\$?\d[\d,]*(?:\.\d+)?"
+_DELIMITED = re.compile(r"\$.*\$|\\[(\[]", re.S)
+_FORMULA = re.compile(r"[a-zA-Z](?!:)|\\|^[(\[]|^[^=]*\d, ")
+_DATE_OR_TIME = re.compile(r"\d+([-/.])\d+\1\d+|\d:\d\d\b")
+_WITH_UNIT = rf"({_NUMBER})(?: (?!hundred|thousand|\w+illion|and\b)[a-z]{{3,}})+"
+
+
+def find_scorer(name: str) -> Callable[[str, str], float]:
+    built_in = {"math": score_math, "exact": score_exact}
+    if name in built_in:
+        return built_in[name]
+    if ":" not in name:
+        raise ConfigError(
+            f"{name} is not a built-in scorer. {suggest(name, built_in)} "
+            "Name your own as module:function."
+        )
+    try:
+        inspect.signature(find(name)).bind("reply", "answer")
+    except TypeError as error:
+        raise ConfigError(f"the scorer {name} must take (reply, answer): {error}") from None
+
+    def score(reply: str, answer: str) -> float:
+        if threading.current_thread() is threading.main_thread():
+            return score_here(name, reply, answer)
+        return score_in_process(name, reply, answer)  # signals work only on a main thread
+
+    return score
+
+
+def score_exact(reply: str, answer: str) -> float:
+    return float(_after_hashes(_after_thinking(reply)) == _after_hashes(answer))
+
+
+def score_math(reply: str, answer: str) -> float:
+    reply, gold = _stated(_after_thinking(reply)), _gold(answer)
+    if _loose(reply) == _loose(gold) != "":
+        return 1.0
+    if _is_text(gold):  # math-verify reads a word as a product, so Paris would equal Pairs
+        return float(_ends_with(reply, gold))
+    if not _DELIMITED.search(gold) and not ("\\boxed" in gold and _has_word(gold, 3)):
+        gold = _latex(re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", gold))
+    if _FORMULA.search(reply) and not (_DELIMITED.search(reply) or _has_word(reply, 2)):
+        reply = _latex(reply)  # or 2\sqrt{2} would be read as 2
+    try:
+        return score_in_process(
+            "roll.envs.math_match:match", _tidy(reply), _tidy(gold), MATH_SECONDS
+        )
+    except OutOfTime:
+        return 0.0
+
+
+def _after_thinking(reply: str) -> str:
+    return reply.rpartition("</think>")[2]
+
+
+def _after_hashes(text: str) -> str:
+    """GSM8K ends a solution with `#### 18`."""
+    return plain_number(text.rpartition("####")[2].strip())
+
+
+def _gold(answer: str) -> str:
+    """Without the words, the unit or the text command around it."""
+    gold = _stated(_after_hashes(answer))
+    around = (rf"(?is).*\banswer(?: is|:) ({_NUMBER})\.?", _WITH_UNIT, r"\\text\{([\w ]+)\}")
+    return next((found[1] for form in around if (found := re.fullmatch(form, gold))), gold)
+
+
+def _stated(text: str) -> str:
+    """The part that is marked as the answer, in the ways that math-verify doesn't know."""
+    _, tag, tail = text.rpartition("<answer>")
+    text = (tail.partition("</answer>")[0] if tag else text).replace("\u2212", "-")
+    marked = re.findall(rf"####[ \t]*({_NUMBER})[ \t]*$", text, re.M)  # not a Markdown heading
+    return (marked[-1] if marked else text).strip()
+
+
+def _has_word(text: str, letters: int) -> bool:
+    outside = re.sub(r"\\(?:begin|end|text\w*|mathrm|mbox)\{[^{}]*\}|\\[a-zA-Z]+", " ", text)
+    return bool(re.search(rf"[^\W\d_]{{{letters}}}", outside))
+
+
+def _is_text(gold: str) -> bool:
+    if re.search(r"\\|\$.*\$|\w\s*[=^+*]\s*[\w({-]", gold):
+        return False
+    code = re.fullmatch(r"[^\W\d]\w*[+#]*", gold)  # such as B, H2O or C++
+    letters = 3 if re.search(r"\d", gold) else 2
+    return bool(code or _has_word(gold, letters) or _DATE_OR_TIME.search(gold))
+
+
+def _loose(text: str) -> str:
+    return " ".join(text.casefold().split()).lstrip("*\"'`").rstrip(".*\"'` ")
+
+
+def _ends_with(reply: str, gold: str) -> bool:
+    if boxed := re.findall(r"\\boxed\{(?:\\text\w*\{)?([^{}]*)\}", reply):
+        reply = boxed[-1]
+    last = _loose(reply.rpartition("\n")[2].replace("**", ""))
+    lead = r"(?:^|\b(?:is|are|was|were|it's) |: ?|#### ?)[\"'`(]?"
+    return bool(re.search(rf"{lead}{re.escape(_loose(gold))}[)!]?$", last))
+
+
+def _latex(text: str) -> str:
+    text = re.sub(r"\\?[$€£]", "", " ".join(text.split()).rstrip("."))
+    return "$" + re.sub(r"(?<=\d)[eE]\+?(-?\d+)$", r" \\times 10^{\1}", text) + "$"
+
+
+def _tidy(text: str) -> str:
+    """Respells the numbers that math-verify would miss: \\$18, -$18, Answer:18 and "18"."""
+    text = re.sub(r"(?<!\S)-\$(?=\d)", "-", text.replace("\\$", ""))
+    text = re.sub(r"(?<=[a-z]:)(?=-?\d)", " ", text)
+    return re.sub(r"(?<!\S)[\"'`](?=-?\d)", "", text)
