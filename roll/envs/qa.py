@@ -1,0 +1,110 @@
+"""Questions and answers from a file or a dataset, with tools if asked."""
+
+import random
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+from roll.envs.calls import read_calls
+from roll.envs.protocol import Observation
+from roll.envs.scoring import find_scorer
+from roll.envs.tables import read_table
+from roll.envs.tools import Toolbox
+from roll.errors import ConfigError
+from roll.seeds import derive_seed
+
+Rows = list[tuple[str, ...]]
+
+
+class QA:
+    EVAL_ARGS: ClassVar[dict[str, Any]] = {"part": "eval"}
+
+    def __init__(
+        self,
+        path: str | Path,
+        question_column: str = "question",
+        answer_column: str = "answer",
+        subset: str | None = None,
+        split: str | None = None,
+        holdout: float = 0.0,
+        part: str = "train",
+        scorer: str = "math",
+        tools: list[str] | None = None,
+    ) -> None:
+        if not isinstance(path, str | Path) or not path:
+            raise ConfigError("path names one file, folder or hub dataset")
+        names = {"question_column": question_column, "answer_column": answer_column}
+        names |= {"subset": subset or "", "split": split or "", "scorer": scorer}
+        for argument, value in names.items():
+            if not isinstance(value, str):
+                raise ConfigError(f"{argument} is text; put {value} in quotes")
+        if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
+            raise ConfigError("holdout is a share from 0 to below 1, such as 0.1")
+        if part not in ("train", "eval"):
+            raise ConfigError("part is train or eval")
+        self._score = find_scorer(scorer)
+        self._tools = Toolbox(tools or [])
+        columns = (question_column, answer_column)
+        self._rows = _parts(str(path), _stamp(path), columns, subset, split, holdout)[part]
+        self._random = random.Random(0)
+
+    def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
+        count = len(self._rows)
+        epoch, place = divmod(self._random.randrange(count) if seed is None else seed, count)
+        question, self._answer = self._rows[_order(count, epoch)[place]]
+        self._random.seed(seed)
+        return question, {"tools": self._tools.schemas} if self._tools.schemas else {}
+
+    def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        if self._tools.schemas and (calls := read_calls(action)):
+            return self._tools.answer(calls), 0.0, False, False, {"metrics": {"success": 0.0}}
+        reward = self._score(str(action), self._answer)
+        return "", reward, True, False, {"metrics": {"success": float(reward >= 1)}}
+
+    def questions(self) -> set[str]:
+        return {question for question, _ in self._rows}
+
+    def sample_random_action(self) -> str:
+        return self._random.choice(self._rows)[1]
+
+
+def _stamp(path: str | Path) -> tuple[Any, ...]:
+    """Changes when the file does, or a file in the folder."""
+    root = Path(path).expanduser().absolute()
+    try:
+        files = {file: file.stat() for file in [root, *root.rglob("*")] if file.is_file()}
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    return tuple((file, s.st_ino, s.st_size, s.st_ctime_ns) for file, s in files.items())
+
+
+@lru_cache(maxsize=64)
+def _parts(
+    path: str,
+    stamp: tuple[Any, ...],
+    columns: tuple[str, str],
+    subset: str | None,
+    split: str | None,
+    holdout: float,
+) -> dict[str, Rows]:
+    rows = read_table(path, columns, subset, split)
+    if not holdout:
+        return {"train": rows, "eval": rows}
+    # Ranked by a hash of the question, so that duplicates stay together in any row order.
+    ranks = [derive_seed(*question.casefold().split()) for question, _ in rows]
+    distinct = sorted(set(ranks))
+    if len(distinct) < 2:
+        raise ConfigError(f"{path}: holdout needs at least 2 different questions")
+    cut = distinct[min(max(round(holdout * len(distinct)), 1), len(distinct) - 1)]
+    parts: dict[str, Rows] = {"train": [], "eval": []}
+    for row, rank in zip(rows, ranks, strict=True):
+        parts["eval" if rank < cut else "train"].append(row)
+    return parts
+
+
+@lru_cache(maxsize=64)
+def _order(count: int, epoch: int) -> list[int]:
+    order = list(range(count))
+    if epoch:
+        random.Random(epoch).shuffle(order)
+    return order
