@@ -13,7 +13,8 @@ GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet -c .venv/pins.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet -c .venv/pins.txt -e '.[dev,gem]'
+	$(BIN)/python -m pip install --quiet -c .venv/pins.txt --no-deps --ignore-requires-python gem-llm
 	touch $@
 
 # vLLM for a CPU. The slow compilation runs again only when its script changes.

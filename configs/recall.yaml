@@ -1,6 +1,6 @@
 # SmolLM2 learns to answer from earlier turns, and is evaluated on names and things it never saw.
 exp_name: recall
-max_steps: 30
+max_steps: 50
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -7,18 +7,30 @@ from roll.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
     from roll.config.loading import load_config
+    from roll.debug.transcript import transcript
     from roll.envs.registry import make_env
-    from roll.launch import train
+    from roll.launch import evaluate, train
     from roll.run.store import read_episodes
 
-__all__ = ["ConfigError", "RunError", "load_config", "make_env", "read_episodes", "train"]
+__all__ = [
+    "ConfigError",
+    "RunError",
+    "evaluate",
+    "load_config",
+    "make_env",
+    "read_episodes",
+    "train",
+    "transcript",
+]
 
 # Imported on first use, so that `roll --help` and light workers don't wait for torch.
 _HOMES = {
+    "evaluate": "roll.launch",
     "load_config": "roll.config.loading",
     "make_env": "roll.envs.registry",
     "read_episodes": "roll.run.store",
     "train": "roll.launch",
+    "transcript": "roll.debug.transcript",
 }
 
 

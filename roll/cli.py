@@ -6,62 +6,89 @@ import sys
 import traceback
 from bdb import BdbQuit
 from pathlib import Path
+from typing import Any
 
 import roll
 from roll.errors import ConfigError, RunError
+
+_COMMANDS = {
+    "train": ("train a model in one or more envs", "ppo seed=1 trainer.lr=1e-5 '~cluster'"),
+    "rollout": ("play the evaluation episodes once, with no trainer", "ppo sampler.backend=random"),
+    "play": ("play an env yourself, and see what the model would see", "sokoban --seed 3"),
+}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="roll", description="Reinforcement learning for LLM agents over many turns."
     )
-    commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser(
-        "train",
-        help="train a model in one or more envs",
-        epilog="Example: roll train --config-name ppo seed=1 trainer.lr=1e-5 '~cluster'",
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {name: _add_command(subparsers, name) for name in _COMMANDS}
+    commands["play"].add_argument("--env", metavar="NAME", help="default: the config's first")
+    commands["play"].add_argument("--seed", type=int, default=0, help="of the env (default: 0)")
+    # argparse takes one run of positionals; overrides on the far side of a flag are left over.
+    args, rest = parser.parse_known_args(argv)
+    if flags := [word for word in rest if word.startswith("-")]:
+        commands[args.command].error(f"unknown option {flags[0]}; write an override as KEY=VALUE")
+    if args.config_path:
+        args.config_name = Path(args.config_path).expanduser().absolute() / args.config_name
+    args.overrides += rest
+    return _guarded(args)
+
+
+def _add_command(subparsers: Any, name: str) -> argparse.ArgumentParser:
+    purpose, example = _COMMANDS[name]
+    command = subparsers.add_parser(
+        name, help=purpose, epilog=f"Example: roll {name} --config-name {example}"
     )
-    train.add_argument(
+    command.add_argument(
         "--config-name",
         "--config_name",
         required=True,
         metavar="NAME",
-        help="a YAML file's name or path; ppo, grpo, gpu_1 and gpu_2x8 are shipped",
+        help="a YAML file's name or path, or a shipped config such as ppo",
     )
-    train.add_argument(
+    command.add_argument(
         "--config-path",
         "--config_path",
         metavar="DIR",
         help="its folder (default: the current one, then ./configs, then the shipped configs)",
     )
-    train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    # argparse takes one run of positionals; overrides on the far side of a flag are left over.
-    args, rest = parser.parse_known_args(argv)
-    if flags := [word for word in rest if word.startswith("-")]:
-        train.error(f"unknown option {flags[0]}; write an override as KEY=VALUE")
-    name = args.config_name
-    if args.config_path:
-        name = Path(args.config_path).expanduser().absolute() / name
-    return _train(name, args.overrides + rest)
+    command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    return command
 
 
-def _train(name: str | Path, overrides: list[str]) -> int:
+def _guarded(args: argparse.Namespace) -> int:
     from roll.config.secrets import Redactor
 
     # A scheduler's SIGTERM gets the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    redact = Redactor({})
+    redact, trains = Redactor({}), args.command == "train"
     try:
-        config = roll.load_config(name, overrides)
+        # With no steps, a config needn't be one that can train.
+        config = roll.load_config(args.config_name, args.overrides + ["max_steps=0"] * (not trains))
         redact = Redactor(config.model_dump())
-        roll.train(config)
+        _run(args, config)
     except (ConfigError, RunError) as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except (KeyboardInterrupt, BdbQuit):
-        print("Stopped before the last step, so no model was saved.", file=sys.stderr)
+        lost = " before the last step, so no model was saved" * trains
+        print(f"Stopped{lost}.", file=sys.stderr)
         return 1
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr)
         return 1
     return 0
+
+
+def _run(args: argparse.Namespace, config: Any) -> None:
+    if args.command == "train":
+        roll.train(config)
+    elif args.command == "rollout":
+        [first, *_] = roll.read_episodes(roll.evaluate(config), 0, "eval")
+        print(f"\nThe first episode:\n{roll.transcript(config, first)}")
+    else:
+        from roll.debug.play import play
+
+        play(config, args.env, args.seed)

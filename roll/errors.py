@@ -1,4 +1,4 @@
-"""The errors that users see as one message, with no traceback."""
+"""The errors that users can mend."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class ConfigError(ValueError):
 
 class RunError(RuntimeError):
     """A run started and can't go on. Exit status 1."""
+
+
+class ProtocolError(Exception):
+    """An env returned something that the protocol doesn't allow. It ends one episode."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

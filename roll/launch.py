@@ -5,17 +5,19 @@ import gc
 import logging
 import os
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from roll.cluster.environment import environment, unless_set
 from roll.cluster.places import find_places, open_cluster
 from roll.cluster.private_ray import HOMES
 from roll.config.schema import Config
+from roll.envs.checks import check_envs, warn_of_overlap
 from roll.envs.loops import outside_loop
-from roll.envs.registry import check_envs
+from roll.errors import ConfigError
 from roll.model.files import fetch_model
 from roll.parts import Parts
 from roll.pipeline import Pipeline
-from roll.preflight import check_engines, decide, fit_context
+from roll.preflight import check_sampler, check_trainer, decide, fit_context, without_trainer
 from roll.rollout.collector import Collector
 from roll.run.display import Display
 from roll.run.folder import check_unused, create_run_folder, logging_to
@@ -35,7 +37,25 @@ _DEFAULT_ENVS = {
 
 def train(config: Config) -> str:
     """Runs the training that `config` describes, and returns the run folder."""
+    if not config.sampler.has_weights:
+        raise ConfigError(
+            f"sampler.backend: {config.sampler.backend} can't be trained: its replies aren't "
+            "from the model's weights. Use it with `roll rollout`, or choose torch or vllm."
+        )
     display = Display(config.max_steps)
+    folder = _run(config, display, trains=True)
+    display.finish(folder / "model")
+    return str(folder)
+
+
+def evaluate(config: Config) -> str:
+    """Plays the evaluation episodes once, with no trainer, and returns the run folder."""
+    if not any(env.eval_episodes for env in config.envs.values()):
+        raise ConfigError("every env has eval_episodes: 0, so there is nothing to play")
+    return str(_run(config, Display(0), trains=False))
+
+
+def _run(config: Config, display: Display, trains: bool) -> Path:
     variables = unless_set(_DEFAULT_ENVS)
     if not config.placement.ray_address:  # a private Ray starts with another home
         variables |= {name: os.path.expanduser("~") for name in HOMES}
@@ -46,19 +66,27 @@ def train(config: Config) -> str:
         enter(logging_to(display, config, "%(message)s"))
         folder = check_unused(config)
         check_envs(config.envs)
-        check_engines(config)
-        model_dir = fetch_model(config.model.path)
-        if config.checkpoint:
+        check_sampler(config)
+        if trains:
+            check_trainer(config)
+        if trains and config.eval.every:
+            warn_of_overlap(config.envs)
+        model_dir = ""  # a server has its own
+        if config.sampler.backend != "openai":
+            model_dir = fetch_model(config.model.path, config.sampler.has_weights)
+        if trains and config.checkpoint:
             log.warning("checkpoint has no effect: this version saves only the final model")
 
-        config = decide(config, gpus=enter(open_cluster(config, variables)))
-        config = fit_context(config, model_dir)
+        gpus = enter(open_cluster(config, variables))
+        config = decide(config, gpus)
+        config = fit_context(config, model_dir) if model_dir else config
+        placed = config if trains else without_trainer(config)
         variables["DS_ACCELERATOR"] = config.device  # read on import, which transformers may cause
         enter(environment(variables))
-        log.info("Training %s %s. The run folder is %s", config.model.path, _how(config), folder)
+        log.info("%s. The run folder is %s", _describe(placed), folder)
         enter(outside_loop())  # a notebook has one running
         runner = enter(asyncio.Runner(loop_factory=asyncio.new_event_loop))
-        parts = Parts(config, runner.run(find_places(config, variables)))
+        parts = Parts(placed, runner.run(find_places(placed, variables)))
         stack.callback(_stop, runner.get_loop(), parts)
         runner.run(parts.build(model_dir, folder))
         gc.freeze()  # else each full collection walks all that the driver has imported
@@ -76,17 +104,18 @@ def train(config: Config) -> str:
             store=parts.store,
             reporters=[trackers.write, display.show],
         )
-        runner.run(pipeline.run())
-    display.finish(folder / "model")
-    return str(folder)
+        runner.run(pipeline.run() if trains else pipeline.only_evaluate())
+    return folder
 
 
-def _how(config: Config) -> str:
+def _describe(config: Config) -> str:
     sampler, trainer = config.sampler, config.trainer
+    if not trainer.workers:
+        return f"Playing with {config.model.path} (sampler: {sampler.backend})"
     return (
-        f"on {config.device} in {config.model.dtype} (samplers: {sampler.workers} "
-        f"{sampler.backend}; trainers: {trainer.workers} {trainer.backend}"
-        f"{'; they take turns' * config.takes_turns})"
+        f"Training {config.model.path} on {config.device} in {config.model.dtype} "
+        f"(samplers: {sampler.workers} {sampler.backend}; "
+        f"trainers: {trainer.workers} {trainer.backend}{'; they take turns' * config.takes_turns})"
     )
 
 

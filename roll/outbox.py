@@ -1,8 +1,10 @@
 """Where a worker's results wait for the driver's next call."""
 
 import asyncio
+from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from roll.records import Slot
 
@@ -13,6 +15,19 @@ _PATIENCE = 0.01  # seconds. An actor takes one call at a time, so new work wait
 class Outbox(Generic[T]):
     def __init__(self) -> None:
         self._queue: asyncio.Queue[tuple[Slot, T | asyncio.Future[T]]] = asyncio.Queue()
+        self._running: set[asyncio.Task[T]] = set()
+
+    def start(self, slot: Slot, job: Coroutine[Any, Any, T]) -> None:
+        """Runs the job, and puts its result here."""
+        task = asyncio.create_task(job)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(partial(self.put, slot))
+
+    def cancel(self) -> list[asyncio.Task[T]]:
+        """Stops the jobs, but not the one that asks."""
+        others = [task for task in self._running if task is not asyncio.current_task()]
+        return [task for task in others if task.cancel()]
 
     def put(self, slot: Slot, result: T | asyncio.Future[T]) -> None:
         """A finished task stands for its result, or raises its error in `take`."""

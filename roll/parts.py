@@ -14,6 +14,7 @@ _ENV_WORKER = "roll.rollout.env_worker:EnvWorker"
 _SAMPLERS = {
     "torch": "roll.samplers.torch_sampler:TorchSampler",
     "vllm": "roll.samplers.vllm_sampler:VllmSampler",
+    "openai": "roll.samplers.openai_sampler:OpenAISampler",
 }
 _SECONDS_TO_CLOSE = 10
 
@@ -25,18 +26,19 @@ class Parts:
         self.env_workers, [self.store] = places["env"], places["store"]
 
     async def build(self, model_dir: str, folder: Path) -> None:
-        config, first = self._config, self.trainers[0]
+        config = self._config
         source = model_dir if Path(config.model.path).expanduser().is_dir() else config.model.path
 
         async def build(handle: Handle, part: str, *args: Any, weights: bool = True) -> None:
             found = model_dir
-            if not handle.beside_driver:
+            if model_dir and not handle.beside_driver:
                 found = await handle.apply("roll.model.files:fetch_model", source, weights)
             await handle.build(part, config, found, *args)
 
         async def trainer() -> None:
             meeting = None
             if len(self.trainers) > 1:
+                first = self.trainers[0]
                 meeting = await first.apply("roll.cluster.meeting:listen", first.node)
             builds = [
                 build(each, _TRAINER, Rank(index=index, node=each.node, meeting=meeting))

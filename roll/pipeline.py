@@ -36,6 +36,10 @@ class Pipeline:
             self.report(step, await self.step(step) | await self.evaluate(step))
         await self.export()
 
+    async def only_evaluate(self) -> None:
+        await call_all(self.samplers, "use_own_weights")
+        self.report(0, await self.record("eval", 0, await self.collector.collect("eval", 0)))
+
     async def step(self, step: int) -> Metrics:
         metrics: Metrics = {"time/rollout": 0.0}
         with timed(metrics, "step"):

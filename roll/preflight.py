@@ -28,9 +28,17 @@ def fit_context(config: Config, model_dir: str) -> Config:
     return config
 
 
-def check_engines(config: Config) -> None:
+def check_sampler(config: Config) -> None:
+    if config.sampler.backend == "vllm" and not find_spec("vllm"):
+        raise ConfigError(
+            "sampler.backend: vllm is not installed. With an NVIDIA GPU, run "
+            "`pip install '.[vllm]'` in roll's folder; without one, use sampler.backend=torch."
+        )
+
+
+def check_trainer(config: Config) -> None:
     """Refuses an engine that isn't installed, and a mix that can't work."""
-    trainer, sampler = config.trainer, config.sampler
+    trainer = config.trainer
     for setting in _need_deepspeed(trainer):
         if trainer.backend == "torch":
             raise ConfigError(f"{setting} needs DeepSpeed, but trainer.backend is torch")
@@ -38,11 +46,6 @@ def check_engines(config: Config) -> None:
             raise ConfigError(f"{setting} needs DeepSpeed. Run `pip install deepspeed`, on Linux.")
     if trainer.zero_stage == 0 and trainer.deepspeed.get("zero_optimization"):
         raise ConfigError("trainer.deepspeed.zero_optimization needs a trainer.zero_stage above 0")
-    if sampler.backend == "vllm" and not find_spec("vllm"):
-        raise ConfigError(
-            "sampler.backend: vllm is not installed. With an NVIDIA GPU, run "
-            "`pip install '.[vllm]'` in roll's folder; without one, use sampler.backend=torch."
-        )
     if trainer.workers > 1 and not config.placement.remote_train:
         raise ConfigError(
             f"trainer.workers is {trainer.workers}, but the driver can hold only one rank. "
@@ -57,7 +60,7 @@ def decide(config: Config, gpus: int) -> Config:
             "device: cuda needs at least 1 GPU, and there are 0 that this run can use. Check "
             "nvidia-smi, CUDA_VISIBLE_DEVICES and the build of torch, or set device=cpu."
         )
-    cuda = config.device != "cpu" and gpus > 0
+    cuda = config.device != "cpu" and gpus > 0 and config.sampler.has_weights
     model = _auto(config.model, dtype="bfloat16" if cuda else "float32")
     sampler = _auto(config.sampler, backend="vllm" if cuda and find_spec("vllm") else "torch")
     trainer = _auto(config.trainer, backend="deepspeed" if _deepspeed_fits(config) else "torch")
@@ -89,6 +92,13 @@ def decide(config: Config, gpus: int) -> Config:
         trainer=trainer,
         cluster=cluster,
     )
+
+
+def without_trainer(config: Config) -> Config:
+    """The counts of a run that only evaluates. Random actions come from the envs themselves."""
+    samplers = {"random": 0, "openai": 1}.get(config.sampler.backend, config.sampler.workers)
+    sampler = _with(config.sampler, workers=samplers)
+    return _with(config, trainer=_with(config.trainer, workers=0), sampler=sampler)
 
 
 def _deepspeed_fits(config: Config) -> bool:

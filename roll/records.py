@@ -1,14 +1,42 @@
 """What the parts of a run hand to each other."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 Ids = tuple[int, ...]
 Chunk = tuple[str, bytes]  # the next part of a file, such as model/config.json
 Split = Literal["train", "eval", "warmup"]
 End = Literal["terminated", "truncated", "max_turns", "max_context", "timeout", "error"]
 Finish = Literal["stop", "length"]
+Message = dict[str, Any]
+Tools = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    digest: str  # of its pixels
+    png: bytes = field(compare=False, repr=False)
+
+
+class Patch(int):
+    """An image's token. Its value is negative and comes from the digest.
+
+    So whatever sorts, compares or caches ids keeps images apart, and needn't know of them.
+    """
+
+    picture: Picture
+    index: int  # among the image's tokens
+    token: int  # the id that the model has for all of them
+    grid: tuple[int, int] | None  # rows and columns, if the model gives them positions of their own
+
+
+def plain_ids(ids: Iterable[int]) -> list[int]:
+    return [id.token if isinstance(id, Patch) else id for id in ids]
+
+
+def pictures_in(ids: Iterable[int]) -> list[Picture]:
+    return [id.picture for id in ids if isinstance(id, Patch) and not id.index]
 
 
 class Slot(NamedTuple):
@@ -47,6 +75,8 @@ class Request:
     stop_ids: frozenset[int]
     temperature: float
     seed: int
+    stop_strings: tuple[str, ...] = ()
+    chat: tuple[list[Message], Tools] | None = None  # in place of the prompt, for a chat server
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +85,15 @@ class Reply:
     logprobs: tuple[float, ...]  # after the temperature
     finish: Finish
     version: int  # of the weights that sampled it
+    message: Message | None = None  # if it came as text: from a server, an env or a person
+
+
+@dataclass(frozen=True)
+class NoReply:
+    """A chat server's failure, which ends one episode."""
+
+    end: End
+    cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +101,7 @@ class Turn:
     """One action. Its prompt is `keep` ids of the turn before, then `prompt_ids`."""
 
     observation: str
+    images: tuple[Picture, ...] = ()  # the observation's
     action: str
     reward: float
     advantage: float | None = None
@@ -125,8 +165,8 @@ class Sample:
     spans: tuple[Span, ...]
 
 
-def common_prefix(a: Ids, b: Ids) -> int:
-    """How many ids the two begin with."""
+def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """How many ids or letters the two begin with."""
     shorter = min(len(a), len(b))
     if a[:shorter] == b[:shorter]:
         return shorter

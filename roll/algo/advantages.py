@@ -12,14 +12,28 @@ from roll.records import Episode, Ids
 EPSILON = 1e-6
 
 
-def grpo(scores: Sequence[float]) -> np.ndarray:
+def grpo(scores: Sequence[float], divide: bool = True) -> np.ndarray:
     centred = _centre(scores)
-    return centred / (centred.std(ddof=1) + EPSILON) if len(scores) > 1 else centred
+    return centred / (centred.std(ddof=1) + EPSILON) if divide and len(scores) > 1 else centred
 
 
 def rloo(scores: Sequence[float]) -> np.ndarray:
     """Each score less the mean of the others."""
     return _centre(scores) * len(scores) / max(1, len(scores) - 1)
+
+
+def compare_turns(group: Sequence[Episode], gamma: float, divide: bool) -> list[np.ndarray]:
+    """GiGPO's second term: each turn's return, against the group's turns in the same state."""
+    rows = [discounted_sums([turn.reward for turn in episode.turns], gamma) for episode in group]
+    states = defaultdict(list)
+    for row, episode in zip(rows, group, strict=True):
+        for t, turn in enumerate(episode.turns):
+            states[turn.observation, turn.images].append((row, t))
+    for visits in states.values():
+        scores = grpo([row[t] for row, t in visits], divide)
+        for (row, t), score in zip(visits, scores, strict=True):
+            row[t] = score
+    return rows
 
 
 def gae(
@@ -70,10 +84,10 @@ def estimate(
         for i, episode in played.items():
             groups[episode.task.slot[:2]].append(i)
         alone = {members[0] for members in groups.values() if len(members) == 1}
-        compare = {"grpo": grpo, "rloo": rloo}[algo.estimator]
-        for members in groups.values():  # one vote an episode, however many turns it has
-            for i, score in zip(members, compare([played[i].reward for i in members]), strict=True):
-                advantages[i] = np.full(len(rewards[i]), score)
+        for members in groups.values():
+            advantages.update(
+                zip(members, _compare([played[i] for i in members], algo), strict=True)
+            )
     if algo.whiten:
         advantages |= _whiten({i: row for i, row in advantages.items() if i not in alone})
 
@@ -90,6 +104,18 @@ def estimate(
         )
         estimated[i] = replace(episode, turns=turns)
     return estimated
+
+
+def _compare(group: list[Episode], algo: AlgoConfig) -> list[np.ndarray]:
+    rewards = [episode.reward for episode in group]  # one vote each, however many turns it has
+    scores = rloo(rewards) if algo.estimator == "rloo" else grpo(rewards, algo.divide_by_std)
+    rows = [np.full(len(episode.turns), x) for episode, x in zip(group, scores, strict=True)]
+    if algo.estimator == "gigpo" and len(group) > 1:
+        for row, turns in zip(
+            rows, compare_turns(group, algo.gamma, algo.divide_by_std), strict=True
+        ):
+            row += algo.step_weight * turns
+    return rows
 
 
 def _whiten(advantages: dict[int, np.ndarray]) -> dict[int, np.ndarray]:

@@ -11,7 +11,7 @@ from roll.config.secrets import Redactor
 from roll.errors import ConfigError
 
 # Beside .gitignore's and .rayignore's: what is large, and what no env reads.
-_LEFT_BEHIND = [".venv*", "/outputs", "*.safetensors", "pytorch_model*.bin", "episodes/*.jsonl"]
+_LEFT_BEHIND = [".venv*", "/outputs", "*.safetensors", "pytorch_model*.bin", "**/episodes/*.jsonl"]
 
 
 @contextmanager

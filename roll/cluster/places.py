@@ -30,8 +30,7 @@ def open_cluster(config: Config, variables: dict[str, str]) -> Iterator[int]:
         from roll.cluster.joined_ray import joined_ray
 
         with joined_ray(config, variables) as gpus:
-            in_driver = not (config.placement.remote_train and config.placement.remote_eval)
-            yield gpus if not in_driver or count_gpus() else 0
+            yield gpus if not config.model_in_driver or count_gpus() else 0
         return
     gpus = 0 if config.device == "cpu" else count_gpus()
     if _uses_ray(config):

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from roll.config.messages import all_keys, explain
-from roll.config.schema import ClusterConfig, Config, EnvConfig
+from roll.config.schema import AlgoConfig, ClusterConfig, Config, EnvConfig
 from roll.config.secrets import Redactor
 from roll.errors import ConfigError, suggest
 
@@ -28,20 +28,20 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _NAMES = ("exp_name", "output_dir", "model.path")  # where 1.10 must not be read as 1.1
 
 
-def load_config(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Reads a config by its name or path. Raises ConfigError if it can't be used."""
-    file = _find(Path(name_or_path).expanduser())
+def load_config(name_or_path: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Reads a config by its name or path, or from a dict. Raises ConfigError if it is unusable."""
+    file = None if isinstance(name_or_path, dict) else _find(Path(name_or_path).expanduser())
     parsed = [_parse(override) for override in overrides]
-    choices = [override for override in parsed if _chooses_a_file(override, file.parent)]
+    choices = [override for override in parsed if file and _chooses_a_file(override, file.parent)]
     try:
-        config = _compose(file, choices)
+        config = _compose(file, choices) if file else DictConfig(name_or_path)
         for override in parsed:
             if override not in choices:
                 _apply(override, config)
         values = _resolve(config)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = str(error).strip() or type(error).__name__
-        raise ConfigError(Redactor({})(f"{file}: {cause}")) from None
+        raise ConfigError(Redactor({})(f"{file or 'config'}: {cause}")) from None
     try:
         return Config.model_validate(values)
     except ValidationError as error:
@@ -119,6 +119,8 @@ def _resolve(config: DictConfig) -> dict[str, Any]:
     """Fills in the defaults first, since ${...} may refer to them."""
     given: Any = OmegaConf.to_container(config)
     defaults = _defaults(Config)
+    if "algo" in given:
+        given["algo"] = AlgoConfig.with_own_defaults(given["algo"])  # type: ignore[operator]
     if isinstance(given.get("cluster"), dict):
         defaults["cluster"] = _defaults(ClusterConfig)
     if isinstance(given.get("envs"), dict):

@@ -60,13 +60,16 @@ class ModelConfig(Section):
     path: Name
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     lora: LoraConfig | None = None
+    template_args: dict[Name, Any] = Field(default_factory=dict)
+    image_args: dict[Name, Any] = Field(default_factory=dict)
+    freeze_vision: bool = False
 
 
 class EnvConfig(Section):
     type: Name
     args: dict[str, Any] = Field(default_factory=dict)
     eval_args: dict[str, Any] = Field(default_factory=dict)
-    manager: Literal["traj", "step"] = "traj"
+    manager: Literal["traj", "step", "vl_traj"] = "traj"
     groups: NonNegativeInt = 8
     eval_episodes: NonNegativeInt = 64
     max_turns: PositiveInt = 10
@@ -74,8 +77,15 @@ class EnvConfig(Section):
     history: NonNegativeInt = 2
     system_prompt: str | None = None
     template: str = "{observation}"
+    render: Literal["append", "afresh"] = "append"
+    stop: list[Name] = []
     timeout: PositiveFloat = 60
     isolation: Literal["auto", "inline"] = "auto"
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop or []
 
     @field_validator("template")
     @classmethod
@@ -120,7 +130,7 @@ class EvalConfig(Section):
 
 
 class AlgoConfig(Section):
-    estimator: Literal["gae", "grpo", "rloo", "reinforce"] = "grpo"
+    estimator: Literal["gae", "grpo", "rloo", "reinforce", "gigpo"] = "grpo"
     loss: Literal["ppo", "gspo", "cispo"] = "ppo"
     gamma: Share = 1.0
     whiten: bool = False
@@ -133,14 +143,39 @@ class AlgoConfig(Section):
     entropy_coef: NonNegativeFloat = 0.0
     kl_coef: NonNegativeFloat = 0.0
     value_coef: NonNegativeFloat = 0.5
+    step_weight: NonNegativeFloat = 1.0
+    divide_by_std: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def with_own_defaults(cls, given: Any) -> Any:
+        """Without a discount, GiGPO couldn't tell a detour from the straight way."""
+        if isinstance(given, dict) and str(given.get("estimator")).lower() == "gigpo":
+            return {"gamma": 0.95} | given
+        return given
+
+
+class OpenAIConfig(Section):
+    base_url: Annotated[str, Field(pattern="^(?i)https?://")] | None = None
+    api_key: Name | None = None
+    model: Name | None = None
+    retries: NonNegativeInt = 3
+    timeout: PositiveFloat = 120
+    concurrency: PositiveInt = 16
+    extra: dict[str, Any] = Field(default_factory=dict)
 
 
 class SamplerConfig(Section):
-    backend: Literal["auto", "torch", "vllm"] = "auto"
+    backend: Literal["auto", "torch", "vllm", "random", "openai"] = "auto"
     workers: PositiveInt = 1
     cache_gb: PositiveFloat = 2.0
     tensor_parallel: PositiveInt = 1
     vllm: Annotated[dict[str, Any], AfterValidator(check_vllm)] = Field(default_factory=dict)
+    openai: OpenAIConfig = Field(default_factory=OpenAIConfig)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.backend not in ("random", "openai")
 
 
 class TrainerConfig(Section):
@@ -233,14 +268,22 @@ class Config(Section):
         return self.cluster or _ONE_PROCESS
 
     @property
+    def sees_images(self) -> bool:
+        return any(env.manager == "vl_traj" for env in self.envs.values())
+
+    @property
+    def model_in_driver(self) -> bool:
+        return not (self.placement.remote_train and self.placement.remote_eval)
+
+    @property
     def takes_turns(self) -> bool:
         """Whether sampler and trainer may meet on a GPU. Ray can't see what the driver uses."""
-        in_driver = not (self.placement.remote_train and self.placement.remote_eval)
-        return bool(self.placement.share_gpus) or (self.device == "cuda" and in_driver)
+        return bool(self.placement.share_gpus) or (self.device == "cuda" and self.model_in_driver)
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
-        if self.algo.estimator in ("grpo", "rloo") and self.rollout.group_size < 2:
+        compares = self.max_steps and self.algo.estimator in ("grpo", "rloo", "gigpo")
+        if compares and self.rollout.group_size < 2:
             raise ValueError(
                 f"algo.estimator: {self.algo.estimator} compares the episodes of a group, "
                 "so rollout.group_size must be at least 2"

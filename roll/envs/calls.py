@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+_ARGUMENTS = ("arguments", "parameters", "args")
 _MOST_TRIED = 256  # opening braces, so that a reply of nothing else is still read quickly
 
 
@@ -30,7 +31,7 @@ def json_calls(text: str) -> list[ToolCall]:
         if start >= end:
             with suppress(ValueError, RecursionError):
                 found, stop = json.JSONDecoder(strict=False).raw_decode(text, start)
-                arguments = found.get("arguments", found.get("parameters"))
+                arguments = next((found[key] for key in _ARGUMENTS if key in found), None)
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
                 if isinstance(found.get("name"), str) and isinstance(arguments, dict):
                     calls.append(ToolCall(found["name"], arguments))

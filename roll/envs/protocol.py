@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-Message = dict[str, Any]
-Observation = str | list[Message]
+from roll.envs.pictures import is_image, to_picture
+from roll.errors import ProtocolError
+from roll.records import Message, Picture, Tools
 
-
-class ProtocolError(Exception):
-    """An env returned something that the protocol doesn't allow."""
+Content = str | tuple[str | Picture, ...]  # a tuple only if it holds an image
+Observation = Content | list[Message]  # a message's content is a Content too
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +26,17 @@ class Outcome:
     truncated: bool = False
     system: str | None = None
     instruction: str = ""
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: Tools = field(default_factory=list)
 
 
 def read_reset(result: Any) -> Outcome:
     observation, info = _unpack(result, "reset", "observation", "info")
     observation, system = _observation(observation), None
     # A system message holds for the episode, also after its first turn has left the window.
-    if not isinstance(observation, str) and observation[1:] and observation[0]["role"] == "system":
+    if isinstance(observation, list) and observation[1:] and observation[0]["role"] == "system":
         system = observation.pop(0)["content"]
+        if not isinstance(system, str):
+            raise ProtocolError("a system message can't hold an image")
     return Outcome(
         observation=observation,
         metrics=_metrics(info),
@@ -57,9 +60,17 @@ def read_step(result: Any) -> Outcome:
 
 
 def as_text(observation: Observation) -> str:
-    if isinstance(observation, str):
-        return observation
-    return "\n".join(message["content"] for message in observation)
+    return "\n".join(part for part in parts(observation) if isinstance(part, str))
+
+
+def pictures(observation: Observation) -> tuple[Picture, ...]:
+    return tuple(part for part in parts(observation) if isinstance(part, Picture))
+
+
+def parts(observation: Observation) -> tuple[str | Picture, ...]:
+    if isinstance(observation, list):
+        return tuple(part for message in observation for part in parts(message["content"]))
+    return (observation,) if isinstance(observation, str) else observation
 
 
 def _unpack(result: Any, method: str, *names: str) -> tuple[Any, ...]:
@@ -71,21 +82,29 @@ def _unpack(result: Any, method: str, *names: str) -> tuple[Any, ...]:
 
 
 def _observation(value: Any) -> Observation:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list) and value:
-        if all(isinstance(part, str) for part in value):
-            return "\n".join(value)
-        if all(_is_message(part) for part in value):
-            return [dict(message) for message in value]  # the env may change its own later
-    raise ProtocolError(
-        "an observation must be text, or a list of chat messages with text for their content, "
-        f"not {_describe(value)}"
-    )
+    if isinstance(value, list) and value and all(map(_is_message, value)):
+        return [{**message, "content": _content(message["content"])} for message in value]
+    return _content(value)
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value and isinstance(value.get("content"), str)
+    return isinstance(value, Mapping) and "role" in value and "content" in value
+
+
+def _content(value: Any) -> Content:
+    if isinstance(value, str):
+        return value
+    given = value if isinstance(value, list) else [value]
+    # As transformers writes them: {"type": "text", "text": ...} and {"type": "image", "image": ...}
+    given = [p.get(str(p.get("type"))) if isinstance(p, Mapping) else p for p in given]
+    if not given or not all(isinstance(part, str) or is_image(part) for part in given):
+        raise ProtocolError(
+            "an observation must be text, an image, a list of both, or a list of chat messages "
+            f"with such content, not {_describe(value)}"
+        )
+    if all(isinstance(part, str) for part in given):
+        return "\n".join(given)
+    return tuple(part if isinstance(part, str) else to_picture(part) for part in given)
 
 
 def _metrics(info: Mapping[str, Any]) -> dict[str, float]:

@@ -9,6 +9,7 @@ from roll.envs.generators import OwnGenerators, SharedGenerators
 from roll.envs.loops import deadline, outside_loop
 from roll.envs.protocol import Outcome, read_reset, read_step
 from roll.envs.registry import BUILT_IN, make_env
+from roll.errors import ProtocolError
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,11 @@ class EnvRunner:
 
     async def step(self, action: str) -> Outcome:
         return read_step(await self._call("step", action))
+
+    async def random_action(self) -> str:
+        if not hasattr(self._env, "sample_random_action"):
+            raise ProtocolError(f"sampler.backend: random needs {self._type}.sample_random_action")
+        return str(await self._call("sample_random_action"))
 
     async def close(self) -> None:
         """Drops the env. A later `reset` builds a new one, from the saved state."""

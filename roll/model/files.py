@@ -60,6 +60,7 @@ def unusable_model() -> Iterator[None]:
 def max_positions(model_dir: str, rotary_too: bool) -> int | None:
     """Learned positions just end. Rotary ones go on, but vLLM stops there unless they're scaled."""
     config = _read(Path(model_dir), "config.json")
+    config = config.get("text_config") or config
     rotary = [value for key, value in config.items() if "rope" in key or "rotary" in key]
     if rotary and (not rotary_too or any(isinstance(v, dict) and "factor" in v for v in rotary)):
         return None

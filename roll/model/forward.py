@@ -3,12 +3,23 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from roll.model.loading import attention_window, layer_types
+from roll.model.images import IMAGE_TOKEN_BIAS
+from roll.model.loading import attention_kind, attention_window, layer_types
 from roll.model.masks import BLOCK, block_mask, dense_mask
 from roll.model.packing import Pack, pad_tree
+from roll.model.vision import (
+    decoder_inputs,
+    distinct_pictures,
+    encode,
+    grid_positions,
+    on_a_grid,
+    own_inputs,
+    strides,
+)
 
 # Bounds the memory of the output layer: 64 MB for each float32 tensor, and 512 MB on a GPU.
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
@@ -16,22 +27,37 @@ LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
 def hidden_states(model: Any, pack: Pack) -> Tensor:
     """The trunk's output for each token of the pack: [rows * width, hidden]."""
-    flex = model.config._attn_implementation == "flex_attention"
-    padded = pad_tree(pack, BLOCK) if flex else pack
-    inputs: dict[str, Any] = {"input_ids": torch.as_tensor(padded.ids, device=model.device)}
-    if pack.depth is not None:
-        depth = torch.as_tensor(padded.depth, device=model.device)
-        subtree_end = torch.as_tensor(padded.subtree_end, device=model.device)
-        make_mask = block_mask if flex else partial(dense_mask, dtype=model.dtype)
-        masks = {
-            kind: make_mask(depth, subtree_end, attention_window(model, kind))
-            for kind in set(layer_types(model))
-        }
+    if pack.depth is None:
+        trunk = model.base_model if model.images else model.get_decoder()
+        output = trunk(**own_inputs(model, pack.tokens), use_cache=False)
+    else:
+        output = model.get_decoder()(**_tree_inputs(model, pack), use_cache=False)
+    return output.last_hidden_state.flatten(0, 1)[: pack.ids.size]
+
+
+def _tree_inputs(model: Any, pack: Pack) -> dict[str, Any]:
+    flex = attention_kind(model) == "flex_attention"
+    pack = pad_tree(pack, BLOCK) if flex else pack
+    [tokens] = pack.tokens
+    depth = torch.as_tensor(pack.depth, device=model.device)
+    subtree_end = torch.as_tensor(pack.subtree_end, device=model.device)
+    make_mask = block_mask if flex else partial(dense_mask, dtype=model.dtype)
+    masks = {
+        kind: make_mask(depth, subtree_end, attention_window(model, kind))
+        for kind in set(layer_types(model))
+    }
+    positions = depth[None]
+    if on_a_grid(model):
+        table, grid = strides(tokens), np.zeros((3, len(tokens)), dtype=np.int64)
+        for path in pack.paths.values():
+            grid[:, path] = grid_positions(table[path])
+        positions = torch.as_tensor(grid, device=model.device)[:, None]
+    pictures = distinct_pictures(tokens) if model.images else []
+    return decoder_inputs(model, tokens, encode(model, pictures) if pictures else {}) | {
         # Only models with several kinds of layer take a mask for each.
-        inputs["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
-        inputs["position_ids"] = depth[None]
-    output = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
-    return output.flatten(0, 1)[: pack.ids.size]
+        "attention_mask": masks if len(masks) > 1 else masks.popitem()[1],
+        "position_ids": positions,
+    }
 
 
 def rows_at_once(model: Any) -> int:
@@ -47,4 +73,10 @@ def next_token_logprobs(model: Any, hidden: Tensor, temperature: float | Tensor)
     if cap := getattr(config, "final_logit_softcapping", None):
         logits = cap * torch.tanh(logits / cap)
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-    return torch.log_softmax(logits * (scale / temperature), dim=-1)
+    return to_logprobs(model, logits if scale == 1 else logits * scale, temperature)
+
+
+def to_logprobs(model: Any, logits: Tensor, temperature: float | Tensor) -> Tensor:
+    if model.images:
+        logits[:, model.images.token] += IMAGE_TOKEN_BIAS
+    return torch.log_softmax(logits * (1 / temperature), dim=-1)

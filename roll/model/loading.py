@@ -6,11 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.utils import logging as transformers_logging
 
+from roll.config.schema import Config
 from roll.errors import ConfigError
 from roll.model.files import unusable_model
+from roll.model.images import ImageReader
+from roll.model.text import load_tokenizer
+from roll.model.vision import FLAT, ON_A_GRID
 
 
 def set_up_torch(device: str, threads: int | None) -> torch.device:
@@ -25,18 +34,20 @@ def set_up_torch(device: str, threads: int | None) -> torch.device:
     return torch.device("cuda", 0)
 
 
-def load_model(model_dir: str, dtype: str) -> Any:
+def load_model(config: Config, model_dir: str) -> Any:
     """Into the CPU's memory, since a GPU may be meant to hold only a shard."""
     transformers_logging.disable_progress_bar()
     with unusable_model():
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        images = ImageReader(config, model_dir) if config.sees_images else None
+        loaded = _outline(config, model_dir)[0].from_pretrained(
             model_dir,
-            dtype=torch.bfloat16 if dtype == "bfloat16" else torch.float32,
+            dtype=torch.bfloat16 if config.model.dtype == "bfloat16" else torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             trust_remote_code=False,
         )
     model, report = loaded
+    model.images = images
     # transformers fills these with random numbers.
     if wrong := sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]):
         raise ConfigError(
@@ -46,22 +57,46 @@ def load_model(model_dir: str, dtype: str) -> Any:
     return model.eval()  # in the trainer too: dropout would part it from the sampler
 
 
-def empty_model(model_dir: str) -> Any:
+def empty_model(config: Config, model_dir: str) -> Any:
     """Its names and shapes, with no weights behind them."""
     with unusable_model(), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_dir))
+        auto, shape = _outline(config, model_dir)
+        return auto.from_config(shape, trust_remote_code=False)
 
 
-def save_model(source_dir: str, weights: dict[str, torch.Tensor], target: Path) -> None:
+def _outline(config: Config, model_dir: str) -> tuple[Any, Any]:
+    """The class that loads it, and its config. Some vision models have no class for text alone."""
+    shape = AutoConfig.from_pretrained(model_dir, trust_remote_code=False)
+    whole = config.sees_images or type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    vision = whole and hasattr(shape, "vision_config")
+    return AutoModelForImageTextToText if vision else AutoModelForCausalLM, shape
+
+
+def save_model(
+    config: Config, source_dir: str, weights: dict[str, torch.Tensor], target: Path
+) -> None:
     """Writes the source model with other weights, as a folder for `from_pretrained`."""
-    model = empty_model(source_dir)
+    model = empty_model(config, source_dir)
     model.load_state_dict(weights, assign=True)
     model.tie_weights()
     model.save_pretrained(target)
-    # transformers refuses to save some generation settings that it loads, so copy their file.
-    if (settings := Path(source_dir, "generation_config.json")).is_file():
-        shutil.copyfile(settings, target / settings.name)
-    AutoTokenizer.from_pretrained(source_dir).save_pretrained(target)
+    # transformers refuses to save some generation settings that it loads, so copy the files.
+    for pattern in ("generation_config.json", "*processor_config.json"):
+        for settings in Path(source_dir).glob(pattern):
+            shutil.copyfile(settings, target / settings.name)
+    load_tokenizer(source_dir).save_pretrained(target)
+
+
+def vision_modules(model: Any) -> list[torch.nn.Module]:
+    """The tower, and what joins it to the decoder."""
+    if not hasattr(model.config, "vision_config"):
+        return []
+    return [module for module in model.base_model.children() if module is not model.get_decoder()]
+
+
+def attention_kind(model: Any) -> str:
+    """The decoder's. A vision tower keeps the attention that it came with."""
+    return model.get_decoder().config._attn_implementation
 
 
 def layer_types(model: Any) -> list[str]:
@@ -76,16 +111,20 @@ def attention_window(model: Any, layer_type: str) -> int | None:
 
 
 def can_share_prefixes(model: Any) -> bool:
-    """Whether a mask can keep the branches of a tree apart. A recurrent layer ignores masks."""
+    """Whether a mask can keep the branches of a tree apart. A recurrent layer ignores masks.
+
+    Some vision models make their own, to let an image's tokens see each other.
+    """
     masked = set(layer_types(model)) <= {"full_attention", "sliding_attention"}
-    return masked and model.is_backend_compatible()
+    known = not model.images or model.config.model_type in FLAT + ON_A_GRID
+    return masked and known and model.is_backend_compatible()
 
 
 def prefer_flex(model: Any) -> None:
     """FlexAttention skips the blocks that a tree's mask hides. Its kernel needs heads of 16."""
     config = model.config.get_text_config()
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if model._supports_flex_attn and width >= 16:
-        model.set_attn_implementation("flex_attention")
+    if model.get_decoder()._supports_flex_attn and width >= 16:
+        model.get_decoder().set_attn_implementation("flex_attention")
         # Past this many variants of the kernel torch stops compiling, and makes the dense scores.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)

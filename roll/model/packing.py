@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -18,11 +19,15 @@ class Pack:
     and its position is its depth. Without a tree, each row is one right-padded sequence.
     """
 
-    ids: np.ndarray  # [rows, width]
+    tokens: list[list[int]]  # [rows, width]; an array would lose what a Patch carries
     paths: dict[int, np.ndarray]  # by a sequence's index: where its tokens lie in ids.flatten()
     size: int  # tokens, without padding
     depth: np.ndarray | None = None  # [width]
     subtree_end: np.ndarray | None = None  # [width]
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return np.array(self.tokens)
 
     def same_input(self, other: "Pack") -> bool:
         return all(np.array_equal(getattr(self, k), getattr(other, k)) for k in ("ids", "depth"))
@@ -66,7 +71,7 @@ def pad_tree(pack: Pack, multiple: int) -> Pack:
     extra = -pack.size % multiple
     return replace(
         pack,
-        ids=np.pad(pack.ids, [(0, 0), (0, extra)]),
+        tokens=[pack.tokens[0] + [0] * extra],
         depth=np.pad(pack.depth, (0, extra)),
         subtree_end=np.append(pack.subtree_end, pack.size + 1 + np.arange(extra)),
     )
@@ -98,9 +103,7 @@ def _tree(ids: list[int], paths: dict[int, np.ndarray]) -> Pack:
     for path in paths.values():  # in depth-first order, so the last path through a token wins
         depth[path] = np.arange(len(path))
         subtree_end[path] = path[-1] + 1
-    return Pack(
-        ids=np.array([ids]), paths=paths, size=len(ids), depth=depth, subtree_end=subtree_end
-    )
+    return Pack(tokens=[ids], paths=paths, size=len(ids), depth=depth, subtree_end=subtree_end)
 
 
 def _rows(sequences: Sequence[Ids], limit: int) -> Iterator[Pack]:
@@ -109,10 +112,7 @@ def _rows(sequences: Sequence[Ids], limit: int) -> Iterator[Pack]:
     while start < len(order):
         width = len(sequences[order[start]])
         members = order[start : start + max(1, limit // width)]
-        ids = np.zeros((len(members), width), dtype=np.int64)
-        paths = {}
-        for row, index in enumerate(members):
-            ids[row, : len(sequences[index])] = sequences[index]
-            paths[index] = row * width + np.arange(len(sequences[index]))
-        yield Pack(ids=ids, paths=paths, size=sum(map(len, paths.values())))
+        rows = [[*sequences[index], *[0] * (width - len(sequences[index]))] for index in members]
+        paths = {i: row * width + np.arange(len(sequences[i])) for row, i in enumerate(members)}
+        yield Pack(tokens=rows, paths=paths, size=sum(map(len, paths.values())))
         start += len(members)

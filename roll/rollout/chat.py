@@ -6,100 +6,106 @@ template renders, and the sampled ids take its place afterwards.
 
 import json
 import re
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
 
-from roll.envs.protocol import Message
-from roll.errors import ConfigError
+from roll.config.schema import Config
+from roll.envs.calls import Action
 from roll.model.files import end_token_ids
-from roll.records import Ids, Reply
+from roll.model.images import ImageReader
+from roll.model.text import load_tokenizer
+from roll.records import Ids, Message, Picture, Reply, Tools
+from roll.rollout.template import MARKER, REPLY, Template, as_parts
+from roll.rollout.turn_ends import TurnEnds
 
-# Both hold a Unicode noncharacter, which real text doesn't.
-_MARKER = "\ufdd0reply\ufdd0"
 _BREAK = "\ufdd1break\ufdd1"
-REPLY: Message = {"role": "assistant", "content": _MARKER}
-
-# Some templates print today's date, which would make tomorrow's run differ.
-_TODAY = datetime(2025, 1, 1)
-_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-
-Tools = list[dict[str, Any]]
 
 
 class Chat:
-    def __init__(self, model_dir: str) -> None:
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
-        self._template = _DATE_CALL.sub(
-            lambda call: call[1] + _TODAY.strftime(call[2]) + call[1],
-            self._tokenizer.get_chat_template(),
-        )
-        probe = [{"role": "user", "content": "first"}, REPLY, {"role": "user", "content": "next"}]
-        two_turns = self._render(probe, prompt=False)
-        if two_turns.count(_MARKER) != 1:
-            raise ConfigError("its chat template doesn't show an earlier reply exactly once")
-        self._keeps_system = self._probe_system(probe)
+    def __init__(self, config: Config, model_dir: str) -> None:
+        self._tokenizer = load_tokenizer(model_dir)
+        self._template = template = Template(self._tokenizer, config.model.template_args)
+        self._images = ImageReader(config, model_dir) if config.sees_images else None
 
-        added = self._tokenizer.added_tokens_decoder
         # Some tokenizers don't flag their role tokens as special, so look in the template too.
+        shown = template.two_turns + (self._images.placeholder if self._images else "")
         self._control = {
             id: token.content
-            for id, token in added.items()
-            if token.special or (token.content.strip() and token.content in two_turns)
+            for id, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special or (token.content.strip() and token.content in shown)
         }
-        starts = "|".join(map(re.escape, self._control.values())) or "(?!)"
-        self._control_start = re.compile(f"(?={starts}).", re.DOTALL)
-
-        closing = self._render(probe[:2], prompt=False).partition(_MARKER)[2]
-        turn_end = self._control.keys() & self._tokenize(closing.strip())[:1]
-        ends = {self._tokenizer.eos_token_id, *end_token_ids(model_dir), *turn_end}
-        self.stop_ids = frozenset(ends - {None})
-
+        self._control_text = re.compile(
+            f"(?=({'|'.join(map(re.escape, self._control.values())) or '(?!)'})).", re.DOTALL
+        )
+        declared = {self._tokenizer.eos_token_id, *end_token_ids(model_dir)} - {None}
+        self._ends = TurnEnds(template, declared, self._control, self._tokenize)
+        self.stop_ids = self._ends.ids
         # A group, and often a whole batch, repeats the same conversations.
         self._last_piece = lru_cache(maxsize=256)(self._encode_last_piece)
 
     def open(self, messages: list[Message], tools: Tools) -> Ids:
-        """The prompt of a conversation with no reply yet."""
-        return self._last_piece(json.dumps([messages, tools]))
+        """What follows the last REPLY in `messages`: with none, the whole prompt."""
+        ids = self._last_piece(json.dumps([messages, tools], default=_without_pixels))
+        if not self._images:
+            return ids
+        start = max((i for i, message in enumerate(messages) if message == REPLY), default=0)
+        parts = [part for message in messages[start:] for part in as_parts(message["content"])]
+        return self._images.insert(ids, [part["image"] for part in parts if "image" in part])
 
     def extend(self, prompt: Ids, reply: Reply, messages: list[Message], tools: Tools) -> Ids:
         """A prompt, its reply, then whatever follows the last REPLY in `messages`."""
-        seam = self._last_piece(json.dumps([messages, tools]))
-        # The model may have written the template's end of turn itself. A space may precede it.
-        if reply.finish == "stop" and reply.ids[-1] in seam[:2]:
-            seam = seam[seam.index(reply.ids[-1]) + 1 :]
-        return prompt + reply.ids + seam
+        return prompt + reply.ids + self._ends.unsaid(self.open(messages, tools), reply.ids[-1])
 
-    def decode(self, reply: Reply) -> str:
-        ids = reply.ids[:-1] if reply.finish == "stop" else reply.ids
+    def read(self, reply: Reply, tools: Tools) -> Action:
+        action = Action(self._text(reply, special=False))
+        whole = self._text(reply, special=True) if tools else ""
+        action.tool_calls = self._template.calls.read(whole, tools) if tools else []
+        return action
+
+    def as_message(self, reply: Reply, action: Action) -> Message:
+        """A reply as text, for rendering afresh. The control tokens that it sampled stay such."""
+        message = self._template.reply(self._text(reply, special=True), action.tool_calls)
+        return message | {"sampled": [self._control[id] for id in reply.ids if id in self._control]}
+
+    def as_reply(self, text: str) -> Reply:
+        """What the model would have sampled to say `text`."""
+        ids = (*self._encode(_BREAK + self._escape(text)), *self._ends.usual)
+        message = {"role": "assistant", "content": text}
+        return Reply(ids=ids, logprobs=(0.0,) * len(ids), finish="stop", version=0, message=message)
+
+    def _text(self, reply: Reply, special: bool) -> str:
+        if reply.message:
+            return reply.message["content"]
+        ids = reply.ids[:-1] if reply.ids[-1] in self.stop_ids else reply.ids
         return self._tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
     def _encode_last_piece(self, conversation: str) -> Ids:
         messages, tools = json.loads(conversation)
-        if not self._keeps_system:
-            messages = _fold_system(messages)
-        messages = [m if m == REPLY else self._escape(m) for m in messages]
-        _, marker, piece = self._render(messages, tools=self._escape(tools)).rpartition(_MARKER)
-        if REPLY in messages and not marker:
+        safe = [m if m == REPLY else self._escape(m, m.pop("sampled", ())) for m in messages]
+        _, marker, piece = self._template.render(safe, self._escape(tools)).rpartition(MARKER)
+        if REPLY not in messages:
+            return self._encode(piece)
+        if not marker:
             raise TemplateError("The chat template left the last reply out")
-        return self._encode(_BREAK + piece if marker else piece)
+        if messages[-messages[::-1].index(REPLY)]["role"] == "tool":
+            piece = piece.removeprefix(self._ends.rest_of_call)
+        return self._encode(_BREAK + piece)
 
-    def _escape(self, value: Any) -> Any:
+    def _escape(self, value: Any, but: Collection[str] = ()) -> Any:
         """Breaks each control token after its first character, so that it is encoded as text."""
         if isinstance(value, dict):
-            return {key: self._escape(item) for key, item in value.items()}
+            return {self._escape(key): self._escape(item, but) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._escape(item) for item in value]
+            return [self._escape(item, but) for item in value]
         if not isinstance(value, str):
             return value
-        value = value.replace(_MARKER, _MARKER[0] + _BREAK + _MARKER[1:])
-        return self._control_start.sub(lambda start: start[0] + _BREAK, value)
+        value = value.replace(MARKER, MARKER[0] + _BREAK + MARKER[1:])
+        return self._control_text.sub(lambda at: at[0] + _BREAK * (at[1] not in but), value)
 
     def _encode(self, text: str) -> Ids:
         first, *rest = text.split(_BREAK)
@@ -113,25 +119,7 @@ class Chat:
     def _tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _render(self, messages: list[Message], prompt: bool = True, tools: Any = None) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages,
-            tools=tools or None,
-            chat_template=self._template,
-            add_generation_prompt=prompt,
-            tokenize=False,
-        )
 
-    def _probe_system(self, probe: list[Message]) -> bool:
-        """False for a template that refuses a system message, drops it or moves it to the end."""
-        with suppress(TemplateError):
-            text = self._render([{"role": "system", "content": _BREAK}, *probe])
-            return _BREAK in text.partition(_MARKER)[0]
-        return False
-
-
-def _fold_system(messages: list[Message]) -> list[Message]:
-    if len(messages) < 2 or messages[0]["role"] != "system":
-        return messages
-    system, first, *rest = messages
-    return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+def _without_pixels(value: Any) -> None:
+    if not isinstance(value, Picture):
+        raise TypeError(f"A message or tool holds a {type(value).__name__}, which isn't JSON")

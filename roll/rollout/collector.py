@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
 from roll.cluster.handles import Handle, call_all
@@ -19,7 +19,7 @@ class Collector:
     def __init__(self, config: Config, env_workers: list[Handle], samplers: list[Handle]) -> None:
         self._config, self._env_workers, self._samplers = config, env_workers, samplers
         self._seeds = {name: count(first_training_seed(config.seed)) for name in config.envs}
-        self._lockstep = config.sampler.backend == "torch"
+        self._lockstep = config.sampler.backend in ("torch", "random")
 
     async def collect(self, split: Split, step: int) -> list[Episode]:
         rollout = self._config.rollout
@@ -44,6 +44,8 @@ class Collector:
             episodes += [
                 replace(e, dropped=True) if e.task.slot[:2] in dropped else e for e in played
             ]
+            if not groups:
+                break
         return sorted(episodes, key=lambda episode: (episode.task.slot, episode.task.refill))
 
     def _groups(self, split: Split) -> list[Group]:
@@ -91,7 +93,7 @@ class Collector:
 
 
 def _deal(keys: Iterable[Hashable], handles: list[Handle]) -> dict[Any, Handle]:
-    return {key: handles[index % len(handles)] for index, key in enumerate(keys)}
+    return dict(zip(keys, cycle(handles), strict=False))
 
 
 def _uniform(episodes: list[Episode]) -> list[Group]:

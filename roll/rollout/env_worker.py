@@ -5,12 +5,14 @@ from bdb import BdbQuit
 from functools import partial
 
 from roll.config.schema import Config
+from roll.envs.registry import env_args
 from roll.envs.runner import EnvRunner
 from roll.model.files import unusable_model
 from roll.outbox import Outbox
-from roll.records import Episode, Reply, Request, Slot, Task
+from roll.records import Episode, NoReply, Reply, Request, Slot, Task
 from roll.rollout.chat import Chat
 from roll.rollout.episode import Player
+from roll.rollout.server_chat import ServerChat
 
 
 class EnvWorker:
@@ -19,32 +21,25 @@ class EnvWorker:
     def __init__(self, config: Config, model_dir: str) -> None:
         self._config = config
         with unusable_model():
-            self._chat = Chat(model_dir)
+            on_server = config.sampler.backend == "openai"
+            self._chat = ServerChat() if on_server else Chat(config, model_dir)
         self._envs: dict[Slot, EnvRunner] = {}  # training envs live for the whole run
-        self._live: dict[Slot, asyncio.Task[Episode]] = {}
-        self._parked: dict[Slot, asyncio.Future[Reply]] = {}
+        self._parked: dict[Slot, asyncio.Future[Reply | NoReply]] = {}
         self._outbox: Outbox[Request | Episode] = Outbox()
 
     async def exchange(
-        self, items: dict[Slot, Task | Reply], lockstep: bool
+        self, items: dict[Slot, Task | Reply | NoReply], lockstep: bool
     ) -> dict[Slot, Request | Episode]:
         """Starts or resumes episodes. Returns the next request of each, or its end."""
         for slot, item in items.items():
             if isinstance(item, Task):
-                self._live[slot] = asyncio.create_task(self._play(item))
-                self._live[slot].add_done_callback(partial(self._outbox.put, slot))
+                self._outbox.start(slot, self._play(item))
             else:
                 self._parked.pop(slot).set_result(item)
-        results = await self._outbox.take(len(items) if lockstep else None)
-        for slot, result in results.items():
-            if isinstance(result, Episode):
-                del self._live[slot]
-        return results
+        return await self._outbox.take(len(items) if lockstep else None)
 
     async def close(self) -> None:
-        for playing in self._live.values():
-            playing.cancel()
-        await asyncio.gather(*self._live.values(), return_exceptions=True)
+        await asyncio.gather(*self._outbox.cancel(), return_exceptions=True)
         await asyncio.gather(*(env.close() for env in self._envs.values()))
 
     async def _play(self, task: Task) -> Episode:
@@ -52,22 +47,20 @@ class EnvWorker:
         env = self._envs.get(task.slot) if training else None
         if env is None:
             config = self._config.envs[task.slot.env]
-            args = config.args | config.eval_args if task.split == "eval" else config.args
-            env = EnvRunner(config.type, args, config.timeout)
+            env = EnvRunner(config.type, env_args(config, task.split), config.timeout)
         if training:
             self._envs[task.slot] = env
         generate = partial(self._park, task.slot)
         try:
             return await Player(self._config, self._chat, env, task, generate).play()
         except BdbQuit:
-            for playing in set(self._live.values()) - {asyncio.current_task()}:
-                playing.cancel()  # or each would stop at the same breakpoint
+            self._outbox.cancel()  # or each would stop at the same breakpoint
             raise
         finally:
             if not training:
                 await env.close()
 
-    async def _park(self, slot: Slot, request: Request) -> Reply:
+    async def _park(self, slot: Slot, request: Request) -> Reply | NoReply:
         self._parked[slot] = asyncio.get_running_loop().create_future()
         self._outbox.put(slot, request)
         return await self._parked[slot]

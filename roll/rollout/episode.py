@@ -9,21 +9,27 @@ from statistics import fmean
 
 from roll.config.schema import Config
 from roll.envs.loops import EnvTimeout
-from roll.envs.protocol import as_text
+from roll.envs.protocol import as_text, pictures
 from roll.envs.runner import EnvRunner
-from roll.records import End, Episode, Ids, Reply, Request, Task, Turn, common_prefix
+from roll.records import End, Episode, Ids, NoReply, Reply, Request, Task, Turn, common_prefix
 from roll.rollout.chat import Chat
 from roll.rollout.managers import MANAGERS, Exchange
+from roll.rollout.server_chat import ServerChat
 from roll.seeds import derive_seed
 
-Generate = Callable[[Request], Awaitable[Reply]]
+Generate = Callable[[Request], Awaitable[Reply | NoReply]]
 
 
 class Player:
     """Plays one episode. An env's failure ends the episode, never the caller."""
 
     def __init__(
-        self, config: Config, chat: Chat, env: EnvRunner, task: Task, generate: Generate
+        self,
+        config: Config,
+        chat: Chat | ServerChat,
+        env: EnvRunner,
+        task: Task,
+        generate: Generate,
     ) -> None:
         self.config, self.chat, self.env, self.task = config, chat, env, task
         self.generate = generate
@@ -31,9 +37,9 @@ class Player:
         self.turns: list[Turn] = []
         self.metrics: list[dict[str, float]] = []
         self.next_prompt: Ids | None = None
+        self.error: str | None = None
 
     async def play(self) -> Episode:
-        error = None
         try:
             end = await self._loop()
         except BdbQuit:  # the user quit pdb
@@ -42,7 +48,7 @@ class Player:
             if (task := asyncio.current_task()) and task.cancelling():  # the run is stopping
                 raise
             end = "timeout" if isinstance(failure, EnvTimeout) else "error"
-            error = traceback.format_exc()
+            self.error = traceback.format_exc()
             await self.env.close()
         return Episode(
             task=self.task,
@@ -50,21 +56,27 @@ class Player:
             metrics=_summarise(self.metrics),
             turns=tuple(self.turns),
             next_prompt=self.next_prompt,
-            error=error,
+            error=self.error,
         )
 
     async def _loop(self) -> End:
         outcome = await self.env.reset(self.task.seed)
         self.metrics.append(outcome.metrics)
         manager = MANAGERS[self.env_config.manager](self.env_config, self.chat, outcome)
-        limit = self.config.rollout.max_context
+        limit, tools = self.config.rollout.max_context, outcome.tools
         context: Ids = ()
         for number in range(1, self.env_config.max_turns + 1):
             prompt = manager.prompt(outcome.observation)
             if len(prompt) >= limit:
                 return "max_context"
-            reply = await self.generate(self._request(prompt, number))
-            action = self.chat.decode(reply)
+            request = self._request(prompt, number)
+            if isinstance(self.chat, ServerChat):
+                request = replace(request, chat=(manager.messages(outcome.observation), tools))
+            reply = await self._ask(request)
+            if isinstance(reply, NoReply):
+                self.error = reply.cause
+                return reply.end
+            action = self.chat.read(reply, tools)
             manager.past.append(Exchange(outcome.observation, prompt, reply, action))
             keep = common_prefix(context, prompt)
             context = prompt + reply.ids
@@ -72,7 +84,8 @@ class Player:
             self.turns.append(
                 Turn(
                     observation=as_text(outcome.observation),
-                    action=action,
+                    images=pictures(outcome.observation),
+                    action=str(action),
                     reward=0.0,
                     keep=keep,
                     prompt_ids=prompt[keep:],
@@ -93,6 +106,11 @@ class Player:
                 return "truncated"
         return "max_turns"
 
+    async def _ask(self, request: Request) -> Reply | NoReply:
+        if self.config.sampler.backend == "random" and isinstance(self.chat, Chat):
+            return self.chat.as_reply(await self.env.random_action())
+        return await self.generate(request)
+
     def _request(self, prompt: Ids, number: int) -> Request:
         config, task = self.config, self.task
         room = config.rollout.max_context - len(prompt)
@@ -100,6 +118,7 @@ class Player:
             prompt=prompt,
             max_new_tokens=min(self.env_config.max_new_tokens, room),
             stop_ids=self.chat.stop_ids,
+            stop_strings=tuple(self.env_config.stop),
             temperature=(config.eval if task.split == "eval" else config.rollout).temperature,
             seed=derive_seed(config.seed, *task.key, number),
         )

@@ -3,9 +3,13 @@
 from typing import NamedTuple
 
 from roll.config.schema import EnvConfig
-from roll.envs.protocol import Message, Observation, Outcome, as_text
-from roll.records import Ids, Reply
-from roll.rollout.chat import REPLY, Chat
+from roll.envs.calls import Action
+from roll.envs.protocol import Content, Observation, Outcome, as_text, parts, pictures
+from roll.errors import ProtocolError
+from roll.records import Ids, Message, Reply
+from roll.rollout.chat import Chat
+from roll.rollout.server_chat import ServerChat
+from roll.rollout.template import MARKER, REPLY, with_opening
 
 
 class Exchange(NamedTuple):
@@ -14,74 +18,112 @@ class Exchange(NamedTuple):
     observation: Observation
     prompt: Ids
     reply: Reply
-    action: str
+    action: Action
 
 
 class TrajManager:
     """Appends each turn to the last prompt, so an episode is one growing sequence."""
 
-    def __init__(self, config: EnvConfig, chat: Chat, start: Outcome) -> None:
+    shows_images = False
+
+    def __init__(self, config: EnvConfig, chat: Chat | ServerChat, start: Outcome) -> None:
         self.config, self.chat, self.start = config, chat, start
         self.past: list[Exchange] = []
 
-    def prompt(self, observation: Observation) -> Ids:
-        messages = self.conversation([*(turn.observation for turn in self.past), observation])
-        if not self.past:
-            return self.chat.open(messages, self.start.tools)
-        last = self.past[-1]
-        return self.chat.extend(last.prompt, last.reply, messages, self.start.tools)
+    def window(self) -> list[Exchange]:
+        """The past turns that stand in the prompt as messages."""
+        return self.past
 
-    def conversation(
-        self, observations: list[Observation], first: int = 0, quoted: str = ""
-    ) -> list[Message]:
+    def quoted(self) -> str:
+        return ""
+
+    def prompt(self, observation: Observation) -> Ids:
+        chat, window, tools = self.chat, self.window(), self.start.tools
+        if isinstance(chat, ServerChat):
+            return ()
+        if self.config.render == "afresh" or not window:
+            return chat.open(self.messages(observation), tools)
+        shown = [*(turn.observation for turn in window), observation]
+        first = len(self.past) - len(window)
+        if not first:
+            return chat.extend(window[-1].prompt, window[-1].reply, self._outline(shown, 0), tools)
+        # Built turn by turn, so that each reply follows the opening that it was sampled after.
+        prompt = chat.open(self._outline(shown[:1], first), tools)
+        for count, turn in enumerate(window, 2):
+            prompt = chat.extend(prompt, turn.reply, self._outline(shown[:count], first), tools)
+        return prompt
+
+    def messages(self, observation: Observation) -> list[Message]:
+        """The conversation with its replies as text."""
+        window = self.window()
+        shown = [*(turn.observation for turn in window), observation]
+        replies = (self.chat.as_message(turn.reply, turn.action) for turn in window)
+        outline = self._outline(shown, len(self.past) - len(window))
+        return [next(replies) if message is REPLY else message for message in outline]
+
+    def _outline(self, observations: list[Observation], first: int) -> list[Message]:
         """The messages of the turns from number `first` on, with a REPLY between each two."""
         messages: list[Message] = []
         for index, observation in enumerate(observations, first):
-            messages += [*self._present(observation, index, quoted), REPLY]
+            # A window may open on a tool's result, which no template takes without its call.
+            messages += [*self._present(observation, index, orphan=0 < first == index), REPLY]
         messages.pop()
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
         if self.start.instruction and users:
-            opening = f"{self.start.instruction}\n\n{messages[users[0]]['content']}"
-            messages[users[0]] = messages[users[0]] | {"content": opening}
+            messages[users[0]] = with_opening(messages[users[0]], self.start.instruction)
         system = [s for s in (self.config.system_prompt, self.start.system) if s is not None]
         if system:
             messages.insert(0, {"role": "system", "content": "\n\n".join(system)})
         return messages
 
-    def _present(self, observation: Observation, index: int, quoted: str) -> list[Message]:
-        if not isinstance(observation, str):
-            return observation
-        content = self.config.template.format(
-            observation=observation,
+    def _present(self, observation: Observation, index: int, orphan: bool) -> list[Message]:
+        if not self.shows_images and not isinstance(observation, str) and pictures(observation):
+            raise ProtocolError("the env gave an image, which needs manager: vl_traj")
+        if isinstance(observation, list):
+            if orphan and observation[0]["role"] == "tool":
+                return [{"role": "user", "content": as_text(observation)}]
+            return [message | {"content": _listed(message["content"])} for message in observation]
+        text = self.config.template.format(
+            observation=observation if isinstance(observation, str) else MARKER,
             turn_idx=index + 1,
             actions_left=self.config.max_turns - index,
             max_response_length=self.config.max_new_tokens,
-            history=quoted,
+            history=self.quoted(),
         )
-        return [{"role": "user", "content": content}]
+        if isinstance(observation, str):
+            return [{"role": "user", "content": text}]
+        before, *after = text.split(MARKER)
+        content = (before, *(part for rest in after for part in (*parts(observation), rest)))
+        return [{"role": "user", "content": _listed(content)}]
+
+
+class VlTrajManager(TrajManager):
+    """Likewise, with each observation's images where the template has {observation}."""
+
+    shows_images = True
 
 
 class StepManager(TrajManager):
     """Shows the last `history` turns: as messages, or quoted where the template has {history}."""
 
-    def prompt(self, observation: Observation) -> Ids:
-        first = max(0, len(self.past) - self.config.history)
-        window, tools = self.past[first:], self.start.tools
-        if self.config.quotes_history:
-            quoted = "\n".join(
-                f"Observation {n}: {as_text(turn.observation)}\nAction {n}: {turn.action}"
-                for n, turn in enumerate(window, first + 1)
-            )
-            return self.chat.open(self.conversation([observation], len(self.past), quoted), tools)
-        if not first:
-            return super().prompt(observation)
-        # Built turn by turn, so that each reply follows the opening that it was sampled after.
-        shown = [*(turn.observation for turn in window), observation]
-        prompt = self.chat.open(self.conversation(shown[:1], first), tools)
-        for count, turn in enumerate(window, 2):
-            messages = self.conversation(shown[:count], first)
-            prompt = self.chat.extend(prompt, turn.reply, messages, tools)
-        return prompt
+    def window(self) -> list[Exchange]:
+        return [] if self.config.quotes_history else self.past[self._first() :]
+
+    def quoted(self) -> str:
+        return "\n".join(
+            f"Observation {n}: {as_text(turn.observation)}\nAction {n}: {turn.action}"
+            for n, turn in enumerate(self.past[self._first() :], self._first() + 1)
+        )
+
+    def _first(self) -> int:
+        return max(0, len(self.past) - self.config.history)
 
 
-MANAGERS = {"traj": TrajManager, "step": StepManager}
+def _listed(content: Content) -> str | list[Message]:
+    if isinstance(content, str):
+        return content
+    kinds = ["text" if isinstance(part, str) else "image" for part in content]
+    return [{"type": kind, kind: part} for kind, part in zip(kinds, content, strict=True) if part]
+
+
+MANAGERS = {"traj": TrajManager, "step": StepManager, "vl_traj": VlTrajManager}

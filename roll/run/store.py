@@ -1,10 +1,11 @@
-"""Writes episodes and the final model to the run folder, and defines the episode files."""
+"""Writes episodes, images and the final model to the run folder, and defines their files."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from roll.records import Chunk, Episode, Split, Turn
+from roll.records import Chunk, Episode, Picture, Split, Turn, plain_ids
 
 
 class EpisodeStore:
@@ -14,12 +15,11 @@ class EpisodeStore:
 
     def save(self, split: Split, step: int, episodes: list[Episode]) -> None:
         """The file appears whole, so a run in progress can be read."""
-        file = _file(self._run_dir, split, step)
-        file.parent.mkdir(exist_ok=True)
-        draft = file.with_suffix(".partial")
-        with draft.open("w") as lines:
-            lines.writelines(json.dumps(_encode(episode)) + "\n" for episode in episodes)
-        draft.rename(file)
+        for picture in {p for episode in episodes for turn in episode.turns for p in turn.images}:
+            if not (file := self._run_dir / _image_path(picture)).exists():
+                _write(file, [picture.png])
+        lines = (json.dumps(_encode(episode)).encode() + b"\n" for episode in episodes)
+        _write(_file(self._run_dir, split, step), lines)
 
     def add_to_export(self, chunk: Chunk | None) -> bool:
         """Whether more is to come. Each folder appears only after the last chunk."""
@@ -47,6 +47,17 @@ def _file(run_dir: Path, split: Split, step: int) -> Path:
     return run_dir / "episodes" / f"{split}-{step:06d}.jsonl"
 
 
+def _image_path(picture: Picture) -> str:
+    return f"images/{picture.digest}.png"
+
+
+def _write(file: Path, parts: Iterable[bytes]) -> None:
+    file.parent.mkdir(exist_ok=True)
+    with (draft := file.with_suffix(".partial")).open("wb") as output:
+        output.writelines(parts)
+    draft.rename(file)
+
+
 def _encode(episode: Episode) -> dict[str, Any]:
     return {
         "id": episode.task.id,
@@ -63,11 +74,12 @@ def _encode(episode: Episode) -> dict[str, Any]:
 def _encode_turn(turn: Turn) -> dict[str, Any]:
     fields = {
         "observation": turn.observation,
+        **({"images": [*map(_image_path, turn.images)]} if turn.images else {}),
         "action": turn.action,
         "reward": turn.reward,
         "advantage": turn.advantage or 0.0,
         "keep": turn.keep,
-        "prompt_ids": turn.prompt_ids,
+        "prompt_ids": plain_ids(turn.prompt_ids),
         "reply_ids": turn.reply_ids,
         "logprobs": turn.logprobs,
         "finish": turn.finish,

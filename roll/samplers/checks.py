@@ -32,6 +32,11 @@ class Ledger:
             raise RunError(f"Weights version {version} lacks {', '.join(sorted(self._missing))}")
         self._version = version
 
+    def adopt(self) -> None:
+        """Takes the weights that the sampler loaded itself as version 0."""
+        self._missing.clear()
+        self.commit(0)
+
     def version(self) -> int:
         if self._version is None:
             raise RunError("The sampler has no complete weights yet")

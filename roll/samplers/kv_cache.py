@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,14 +10,23 @@ import torch
 from torch import Tensor
 
 from roll.model.forward import hidden_states
-from roll.model.loading import attention_window, can_share_prefixes, layer_types
+from roll.model.loading import attention_kind, attention_window, can_share_prefixes, layer_types
 from roll.model.packing import make_packs
-from roll.records import Ids
+from roll.model.vision import (
+    decoder_inputs,
+    distinct_pictures,
+    encode,
+    grid_positions,
+    on_a_grid,
+    strides,
+)
+from roll.records import Ids, Picture
 from roll.samplers import tree_attention
 from roll.samplers.prefix_index import NO_PATH, PrefixIndex
 from roll.samplers.tree_attention import Plan, Run, make_blocks
 
 _TOKENS_AT_ONCE = 512  # bounds the activations of a long prompt
+_PICTURES_KEPT = 256
 _INDEX_BYTES = 256  # what the prefix index spends on a token
 
 
@@ -34,7 +44,7 @@ class Cache(Protocol):
 
 def make_cache(model: Any, budget: int) -> Cache:
     # A model that can't use SDPA changes attention in some way that ours wouldn't.
-    if can_share_prefixes(model) and model.config._attn_implementation == "sdpa":
+    if can_share_prefixes(model) and attention_kind(model) == "sdpa":
         return TreeCache(model, budget)
     return NoCache(model)
 
@@ -43,9 +53,13 @@ class TreeCache:
     """Keeps each token's keys, values and output, within `budget` bytes."""
 
     def __init__(self, model: Any, budget: int) -> None:
-        model.set_attn_implementation(tree_attention.NAME)
+        model.get_decoder().set_attn_implementation(tree_attention.NAME)
         self._model = model
         self._windows = [attention_window(model, kind) for kind in layer_types(model)]
+        # One picture often follows several histories, and the tower costs more than the decoder.
+        self._features = lru_cache(_PICTURES_KEPT)(
+            lambda picture: encode(model, [picture])[picture]
+        )
         self.capacity = 1
         self.release()
         self.last_hidden([(0,)])  # one token shows what a token costs
@@ -56,6 +70,8 @@ class TreeCache:
     def clear(self) -> None:
         self._index = PrefixIndex(self.capacity)
         self._paths: dict[Ids, np.ndarray] = {}
+        self._strides = np.empty((self.capacity * on_a_grid(self._model), 4), dtype=np.int64)
+        self._features.cache_clear()
 
     def last_hidden(self, contexts: list[Ids]) -> Tensor:
         # While decoding, a context is one of the last call's plus a token: no need to walk it.
@@ -76,7 +92,6 @@ class TreeCache:
     @torch.no_grad()
     def _compute(self, runs: list[Run]) -> None:
         slots = np.concatenate([path[-len(tokens) :] for path, tokens in runs])
-        depths = np.concatenate([np.arange(len(path))[-len(tokens) :] for path, tokens in runs])
         tokens, device = [token for run in runs for token in run.tokens], self._model.device
         plan = Plan(
             slots=torch.as_tensor(slots, device=device),
@@ -85,15 +100,24 @@ class TreeCache:
             store=self._store,
             capacity=self.capacity,
         )
+        features: dict[Picture, Tensor] = {p: self._features(p) for p in distinct_pictures(tokens)}
         output = self._model.get_decoder()(
-            input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.as_tensor(depths, device=device)[None],
+            **decoder_inputs(self._model, tokens, features),
+            position_ids=torch.as_tensor(self._positions(runs), device=device).unsqueeze(-2),
             use_cache=False,
             plan=plan,
         ).last_hidden_state[0]
         if not len(self._hidden):
             self._hidden = output.new_empty(self.capacity, output.shape[1])
         self._hidden[plan.slots] = output
+
+    def _positions(self, runs: list[Run]) -> np.ndarray:
+        """[tokens], or [3, tokens] for a model that lays images on a grid."""
+        if not on_a_grid(self._model):
+            return np.concatenate([np.arange(len(path))[-len(tokens) :] for path, tokens in runs])
+        for path, tokens in runs:
+            self._strides[path[-len(tokens) :]] = strides(tokens)
+        return np.hstack([grid_positions(self._strides[p])[:, -len(new) :] for p, new in runs])
 
 
 def _batches(runs: list[Run]) -> Iterator[list[Run]]:

@@ -11,6 +11,7 @@ from roll.config.schema import Config
 from roll.errors import ConfigError, RunError
 from roll.model.forward import next_token_logprobs, rows_at_once
 from roll.model.loading import load_model, set_up_torch
+from roll.model.text import Stopper
 from roll.model.transport import Bucket, to_tensor
 from roll.records import Ids, Reply, Request, common_prefix
 from roll.samplers.checks import DIVERGED, Ledger, check_tokens
@@ -25,16 +26,13 @@ class _Draft:
         self.random = random.Random(request.seed)
         self.ids: Ids = ()
         self.logprobs: tuple[float, ...] = ()
-
-    @property
-    def stopped(self) -> bool:
-        return self.ids[-1] in self.request.stop_ids
+        self.stopped = False
 
 
 class TorchSampler:
     def __init__(self, config: Config, model_dir: str) -> None:
         self._device = set_up_torch(config.device, config.threads)
-        model = load_model(model_dir, config.model.dtype)
+        model = load_model(config, model_dir)
         self._model = model.requires_grad_(False).to(self._device)
         self._parameters = dict(self._model.named_parameters())
         self._cache = make_cache(self._model, int(config.sampler.cache_gb * 2**30))
@@ -44,7 +42,7 @@ class TorchSampler:
                 f"tokens, and rollout.max_context is {config.rollout.max_context}. "
                 "Raise the first or lower the second."
             )
-        self._ledger = Ledger(model)
+        self._ledger, self._stopper = Ledger(model), Stopper(model_dir)
 
     def exchange(self, requests: dict[Any, Request], lockstep: bool) -> dict[Any, Reply]:
         """Answers them all."""
@@ -54,6 +52,8 @@ class TorchSampler:
         for live in self._waves(list(drafts.values())):
             while live:
                 self._add_token(live)
+                for draft in live:
+                    draft.stopped = self._stopper.stops(draft.request, draft.ids)
                 live = [d for d in live if not d.stopped and len(d.ids) < d.request.max_new_tokens]
         return {
             key: Reply(
@@ -76,6 +76,9 @@ class TorchSampler:
         for parameter in self._parameters.values():
             parameter.data = parameter.new_empty(0)
         torch.cuda.empty_cache()
+
+    def use_own_weights(self) -> None:
+        self._ledger.adopt()
 
     def begin_weights(self) -> None:
         self._ledger.begin()

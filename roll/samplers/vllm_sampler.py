@@ -1,18 +1,20 @@
 """Samples with vLLM. Each request finishes in its own time."""
 
-import asyncio
 import math
-from functools import partial
+from contextlib import aclosing
 from itertools import count
 from typing import Any
 
 from roll.cluster.environment import environment, unless_set
 from roll.config.schema import Config
 from roll.errors import ConfigError, RunError, suggest
-from roll.model.loading import empty_model
+from roll.model.files import unusable_model
+from roll.model.images import IMAGE_TOKEN_BIAS, ImageReader, open_picture
+from roll.model.loading import empty_model, vision_modules
+from roll.model.text import Stopper
 from roll.model.transport import Bucket, as_saved
 from roll.outbox import Outbox
-from roll.records import Reply, Request, Slot
+from roll.records import Ids, Reply, Request, Slot, pictures_in, plain_ids
 from roll.samplers.checks import DIVERGED, Ledger, check_tokens
 
 _VARIABLES = {
@@ -55,13 +57,20 @@ def engine_arguments(config: Config, model_dir: str) -> dict[str, Any]:
 
 class VllmSampler:
     def __init__(self, config: Config, model_dir: str) -> None:
-        self._outline = empty_model(model_dir)
-        self._ledger = Ledger(self._outline)
+        self._outline = empty_model(config, model_dir)
+        self._ledger, self._stopper = Ledger(self._outline), Stopper(model_dir)
+        with unusable_model():
+            self._images = ImageReader(config, model_dir) if config.sees_images else None
+        arguments = engine_arguments(config, model_dir)
+        if vision_modules(self._outline):  # vLLM spells images out itself, with the tokenizer
+            arguments["skip_tokenizer_init"] = False
+            arguments.setdefault("limit_mm_per_prompt", {"video": 0})
+        if self._images:
+            arguments["mm_processor_kwargs"] = self._images.arguments
         defaults = _VARIABLES | (_CPU_VARIABLES if config.device == "cpu" else {})
         with environment(unless_set(defaults) | {"OMP_NUM_THREADS": str(config.threads)}):
-            self._engine = _start(engine_arguments(config, model_dir))
+            self._engine = _start(arguments)
         self._outbox: Outbox[Reply] = Outbox()
-        self._running: set[asyncio.Task[Reply]] = set()
         self._numbers = count()
         self._asleep = False
 
@@ -70,10 +79,7 @@ class VllmSampler:
         version = self._ledger.version()
         check_tokens(requests.values(), self._engine.model_config.get_vocab_size())
         for slot, request in requests.items():
-            task = asyncio.create_task(self._generate(request, version))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-            task.add_done_callback(partial(self._outbox.put, slot))
+            self._outbox.start(slot, self._generate(request, version))
         return await self._outbox.take(len(requests) if lockstep else None)
 
     def start_batch(self) -> None:
@@ -84,6 +90,9 @@ class VllmSampler:
         self._ledger.begin()
         await self._engine.sleep(level=2)
         self._asleep = True
+
+    def use_own_weights(self) -> None:
+        self._ledger.adopt()
 
     async def begin_weights(self) -> None:
         self._ledger.begin()
@@ -107,12 +116,13 @@ class VllmSampler:
             self._asleep = False
         if not await self._engine.reset_prefix_cache():
             raise RunError("vLLM kept its prefix cache, which holds the old weights' keys")
+        if self._images:  # the tower has changed too
+            await self._engine.reset_encoder_cache()
         await self._engine.resume_generation()
         self._ledger.commit(version)
 
     def close(self) -> None:
-        for task in self._running:
-            task.cancel()
+        self._outbox.cancel()
         self._engine.shutdown(timeout=5)
         del self._engine  # its finaliser raises if it lasts until Python exits
 
@@ -128,20 +138,46 @@ class VllmSampler:
             ignore_eos=True,
             logprobs=0,  # the sampled token's alone
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            logit_bias={self._images.token: IMAGE_TOKEN_BIAS} if self._images else None,
+            output_kind=RequestOutputKind["CUMULATIVE" if request.stop_strings else "FINAL_ONLY"],
         )
-        prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+        prompt, name = await self._prompt(request.prompt), str(next(self._numbers))
+        ids: Ids = ()
+        stopped = False
         try:
-            async for output in self._engine.generate(prompt, settings, str(next(self._numbers))):
-                [reply] = output.outputs
+            async with aclosing(self._engine.generate(prompt, settings, name)) as outputs:
+                async for output in outputs:
+                    [reply] = output.outputs
+                    while not stopped and len(ids) < len(reply.token_ids):
+                        ids += (reply.token_ids[len(ids)],)
+                        stopped = self._stopper.stops(request, ids)
+                    if stopped:
+                        break
         except EngineDeadError:
             raise RunError("vLLM's engine died. Its own log, above, has the cause.") from None
-        ids = tuple(reply.token_ids)
-        logprobs = tuple(row[token].logprob for token, row in zip(ids, reply.logprobs, strict=True))
+        logprobs = tuple(
+            row[token].logprob for token, row in zip(ids, reply.logprobs, strict=False)
+        )
         if not all(map(math.isfinite, logprobs)):
             raise RunError(DIVERGED)
-        finish: Any = "stop" if ids[-1] in request.stop_ids else "length"
+        finish: Any = "stop" if stopped else "length"
         return Reply(ids=ids, logprobs=logprobs, finish=finish, version=version)
+
+    async def _prompt(self, ids: Ids) -> dict[str, Any]:
+        if not (self._images and (pictures := pictures_in(ids))):
+            return {"type": "token", "prompt_token_ids": list(ids)}
+        short = {
+            "prompt_token_ids": self._images.remove(ids),
+            "multi_modal_data": {"image": [*map(open_picture, pictures)]},
+            "multi_modal_uuids": {"image": [picture.digest for picture in pictures]},
+        }
+        [prompt] = await self._engine.renderer.render_cmpl_async([short])
+        if prompt["prompt_token_ids"] != plain_ids(ids):
+            raise RunError(
+                "vLLM gives this model's images other tokens than transformers does. "
+                "Use sampler.backend=torch."
+            )
+        return prompt
 
 
 def _start(arguments: dict[str, Any]) -> Any:

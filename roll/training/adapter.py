@@ -55,7 +55,9 @@ def _find_targets(model: Any, targets: list[str]) -> list[str]:
     linear = [
         name
         for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Conv1D) and layer is not model.get_output_embeddings()
+        if type(layer) in (nn.Linear, Conv1D)
+        and layer is not model.get_output_embeddings()
+        and layer.weight.requires_grad  # not a frozen vision tower
     ]
     found: set[str] = set()
     for target in targets:

@@ -1,5 +1,6 @@
 """A rank's share of the samples as packs, with flat arrays that say what to train in each."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,15 +20,21 @@ class Packer:
     share: bool
     ranks: Ranks
     device: torch.device
+    blank: Ids = ()  # an image, if every pass must go through the vision tower
 
     def packs(self, sequences: Sequence[Ids]) -> list[Pack]:
         """This rank's. ZeRO waits for all ranks in each pass, so idle packs make up the number."""
         mine = deal(sequences, self.ranks.count, self.share)[self.ranks.index]
-        packs = [
-            replace(pack, paths={mine[i]: path for i, path in pack.paths.items()})
-            for pack in make_packs([sequences[i] for i in mine], self.limit, self.share)
-        ]
-        [idle] = make_packs([(0,)], self.limit, self.share)
+        packs = []
+        for pack in make_packs([sequences[i] for i in mine], self.limit, self.share):
+            members = [mine[i] for i in pack.paths]
+            paths = list(pack.paths.values())
+            if self.blank and pack.ids.min() >= 0:
+                with_blank = [*(sequences[i] for i in members), self.blank]
+                [pack] = make_packs(with_blank, sys.maxsize, self.share)
+                paths = [pack.paths[i] for i in range(len(members))]
+            packs.append(replace(pack, paths=dict(zip(members, paths, strict=True))))
+        [idle] = make_packs([self.blank or (0,)], self.limit, self.share)
         most = int(self.ranks.max(torch.tensor(len(packs), device=self.device)))
         return packs + [replace(idle, paths={})] * (most - len(packs))
 

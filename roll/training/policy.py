@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from roll.config.schema import Config
-from roll.model.forward import hidden_states
+from roll.model.forward import hidden_states, to_logprobs
+from roll.model.loading import attention_kind, vision_modules
 from roll.model.packing import Pack
+from roll.model.vision import own_inputs
 from roll.records import Ids
 from roll.training.batch import Microbatch
 from roll.training.head import Head
@@ -46,9 +48,11 @@ class Policy(nn.Module):
         if config.algo.kl_coef and not adapter:  # a part of the policy, so ZeRO-3 shards it too
             self.first_model = copy.deepcopy(model).requires_grad_(False)
             self.first_head = Head(self.first_model, config.rollout.temperature)
-        if config.trainer.gradient_checkpointing:
+        self._temperature = config.rollout.temperature
+        # Always for the tower: pack_tokens counts an image's tokens, and it has many more patches.
+        for module in [model] if config.trainer.gradient_checkpointing else vision_modules(model):
             # transformers' own switch works only in training mode, which also turns dropout on.
-            for layer in model.modules():
+            for layer in module.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
@@ -87,15 +91,15 @@ class Policy(nn.Module):
         ends = [path[-1] for path in pack.paths.values()]
         return self._values(hidden, torch.tensor(ends, dtype=torch.long, device=hidden.device))
 
-    def plain_logits(self, ids: Ids, positions: list[int]) -> Tensor:
+    def plain_logprobs(self, ids: Ids, positions: list[int]) -> Tensor:
         """transformers' own pass over one sequence, to check ours against."""
-        ours = self.model.config._attn_implementation
-        self.model.set_attn_implementation("eager" if ours == "flex_attention" else ours)
+        ours, decoder = attention_kind(self.model), self.model.get_decoder()
+        decoder.set_attn_implementation("eager" if ours == "flex_attention" else ours)
         try:
-            inputs = torch.tensor([ids], device=self.model.device)
-            return self.model(inputs, use_cache=False).logits[0, positions].float()
+            logits = self.model(**own_inputs(self.model, [ids]), use_cache=False).logits
+            return to_logprobs(self.model, logits[0, positions].float(), self._temperature)
         finally:
-            self.model.set_attn_implementation(ours)
+            decoder.set_attn_implementation(ours)
 
     def _values(self, hidden: Tensor, positions: Tensor) -> Tensor:
         assert self.value_head is not None

@@ -12,7 +12,13 @@ from roll.algo.samples import minibatches
 from roll.algo.schedules import rate_factor
 from roll.cluster.meeting import Rank
 from roll.config.schema import Config
-from roll.model.loading import can_share_prefixes, load_model, prefer_flex, set_up_torch
+from roll.model.loading import (
+    can_share_prefixes,
+    load_model,
+    prefer_flex,
+    set_up_torch,
+    vision_modules,
+)
 from roll.model.transport import Bucket, to_array
 from roll.records import Chunk, Ids, Sample
 from roll.training.batch import Batch, Microbatch, Packer
@@ -31,18 +37,21 @@ class Trainer:
         self._config, self._model_dir = config, model_dir
         self._ranks = ranks = Ranks(rank, config.trainer.workers)
         device = set_up_torch(config.device, max(1, (config.threads or 1) // ranks.count))
-        model = load_model(model_dir, config.model.dtype)
+        model = load_model(config, model_dir)
+        trains_vision = config.sees_images and not config.model.freeze_vision
+        for module in vision_modules(model):
+            module.requires_grad_(trains_vision)
         share = config.trainer.share_prefixes and can_share_prefixes(model)
         if share and device.type == "cuda":
             prefer_flex(model)
         self._packer = Packer(
-            limit=config.trainer.pack_tokens, share=share, ranks=ranks, device=device
+            limit=config.trainer.pack_tokens,
+            share=share,
+            ranks=ranks,
+            device=device,
+            blank=model.images.blank if model.images and ranks.count > 1 else (),
         )
-        self._weights = Weights(model)
-        if config.model.lora:
-            from roll.training.adapter import Adapter  # peft is slow to import
-
-            self._weights.adapter = Adapter(model, config)
+        self._weights = Weights(model, config)
         self.policy = Policy(model, config, self._weights.adapter)
         self.engine: Engine = (
             DeepSpeedEngine(self.policy, config, device, ranks)
@@ -135,8 +144,7 @@ class Trainer:
         plain, sampled = [], []
         for sample in samples:
             at = [span.start + i for span in sample.spans for i in range(len(span.logprobs))]
-            logits = self.engine.run(self.policy.plain_logits, sample.ids, [i - 1 for i in at])
-            logprobs = torch.log_softmax(logits / self._config.rollout.temperature, dim=-1)
+            logprobs = self.engine.run(self.policy.plain_logprobs, sample.ids, [i - 1 for i in at])
             plain += logprobs[range(len(at)), [sample.ids[i] for i in at]].tolist()
             sampled += [logprob for span in sample.spans for logprob in span.logprobs]
         batch = Batch(samples, self._packer)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roll.config.schema import Config
 from roll.model.loading import save_model
 from roll.records import Chunk
 from roll.training.engine import Engine
@@ -17,10 +18,10 @@ _BUCKET_BYTES = 2**26  # so that no GPU holds a second whole copy, or under ZeRO
 
 
 class Weights:
-    """Made from the model as it was loaded, before an adapter renames it or ZeRO shards it."""
+    """Notes the model as it was loaded, before the adapter renames it or ZeRO shards it."""
 
-    def __init__(self, model: Any) -> None:
-        self.adapter: Any = None
+    def __init__(self, model: Any, config: Config) -> None:
+        self._config = config
         self._parameters = dict(model.named_parameters())
         first = {parameter: name for name, parameter in self._parameters.items()}
         state = model.state_dict(keep_vars=True)
@@ -32,6 +33,11 @@ class Weights:
             size += parameter.nbytes
             buckets[size // _BUCKET_BYTES].append(name)
         self.buckets = list(buckets.values())
+        self.adapter: Any = None
+        if config.model.lora:
+            from roll.training.adapter import Adapter  # peft is slow to import
+
+            self.adapter = Adapter(model, config)
 
     @torch.no_grad()
     def read(self, engine: Engine, names: list[str], keep: bool) -> dict[str, Tensor]:
@@ -62,7 +68,7 @@ class Weights:
     ) -> Iterator[Chunk]:
         state = {name: tensors[tied] for name, tied in self._names.items()} | self._buffers
         with tempfile.TemporaryDirectory(prefix="roll-export-") as folder:
-            save_model(source_dir, state, Path(folder, "model"))
+            save_model(self._config, source_dir, state, Path(folder, "model"))
             if self.adapter:
                 self.adapter.save(unmerged, Path(folder, "adapter"))
             for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import roll
 from roll.config.schema import EnvConfig
-from roll.envs.registry import check_envs
+from roll.envs.checks import check_envs
 
 needs_gem = pytest.mark.skipif(not find_spec("gem"), reason="GEM is not installed")
 GUESS = "gem:game:GuessTheNumber-v0"
@@ -154,7 +154,7 @@ def test_a_missing_gem_gives_the_install_command(monkeypatch):
 def test_importing_gem_leaves_logging_alone(tmp_path):
     (tmp_path / "noisy.py").write_text("import logging; logging.basicConfig(level='INFO')")
     code = (
-        "import logging, roll.envs.adapters as adapters; adapters._import_gem('noisy'); "
+        "import logging, roll.envs.gem_env as adapter; adapter._import_gem('noisy'); "
         "assert (logging.root.level, logging.root.handlers) == (logging.WARNING, [])"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -6,7 +6,7 @@ from tiny import make_config
 import roll
 from roll import ConfigError, preflight
 from roll.cluster.layout import check_fit, lay_out
-from roll.preflight import check_engines, decide
+from roll.preflight import check_sampler, check_trainer, decide
 from roll.samplers.vllm_sampler import engine_arguments
 
 OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
@@ -54,7 +54,8 @@ def test_auto_follows_the_machine(installed, gpus, packages, expected):
 def test_a_mix_that_cannot_work(installed, sections, message):
     config = make_config("any", **sections)
     with pytest.raises(ConfigError, match=message):
-        check_engines(config)
+        check_sampler(config)
+        check_trainer(config)
         decide(config, gpus=1)
 
 

@@ -245,7 +245,7 @@ def test_the_saved_config_loads_again(train):
         ({"type": "toy_envs:Chater"}, None, "Did you mean Chatter"),
         ({"type": "time:Env"}, None, "time has no class Env"),
         ({"type": "pathlib:Path"}, None, "needs a reset and a step"),
-        ({"type": "gym:FrozenLake-v1"}, None, "not supported in this version"),
+        ({"type": "agent:mine:solve"}, None, "not supported in this version"),
         ({"args": {"txet": "a"}}, None, "Did you mean text"),
         ({"type": "toy_envs:Script"}, None, "observations"),
         ({"type": "frozen_lake", "eval_args": {"size": 5}}, None, "size 4 or 8"),

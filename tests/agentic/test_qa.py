@@ -10,7 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from roll import ConfigError, make_env
-from roll.envs import qa, scoring
+from roll.envs.qa import env as qa
+from roll.envs.qa import scoring
 
 MINE = '''
 import asyncio, bdb, signal
@@ -21,7 +22,7 @@ def alarmed(reply, answer):
     return {"18": 1, "17": 0.5, "none": None}[reply]
 
 def sympified(reply, answer):
-    import roll.envs.math_match, sympy
+    import roll.envs.qa.math_match, sympy
     return sympy.sympify(reply)
 
 def repeat(text: str, times: int = 2, extra: list[int] | None = None):

@@ -188,5 +188,5 @@ def test_it_serves_nothing_without_every_tensor(llama):
 def test_vllm_is_given_the_tensors_of_a_checkpoint(model_of, family):
     folder, given = model_of(family), {}
     for name, array in weights(load(folder)).items():
-        given |= as_saved(empty_model(folder), {name: array})
+        given |= as_saved(empty_model(make_config(folder), folder), {name: array})
     np.testing.assert_equal(given, load_file(f"{folder}/model.safetensors"))

@@ -32,14 +32,17 @@ class Chatter:
 class Script:
     """Plays back its observations, then ends as told."""
 
-    def __init__(self, observations, end="terminated"):
-        self.observations, self.end = observations, end
+    actions: ClassVar[list] = []
+
+    def __init__(self, observations, end="terminated", tools=None):
+        self.observations, self.end, self.tools = observations, end, tools
 
     def reset(self, seed):
         self.turn = 0
-        return self.observations[0], {}
+        return self.observations[0], {"tools": self.tools}
 
     def step(self, action):
+        self.actions.append(action)
         self.turn += 1
         last = self.turn == len(self.observations)
         observation = "the end" if last else self.observations[self.turn]
@@ -195,3 +198,34 @@ class Waiting(Chatter):
         outcome = super().step(action)
         self.ended.update([self.seed] * outcome[2])
         return outcome
+
+
+def noise(seed, height=16, width=24):
+    return np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
+
+
+class Gallery(Chatter):
+    """Images of several sizes, none to two a turn. Every task has the same text."""
+
+    def reset(self, seed):
+        self.seed = seed
+        super().reset(seed)
+        return ["Row", noise(seed), "column"], {"env_instruction": "Look."}
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        shown = [noise(len(action) % 2, 32, 16), noise(self.seed)] if self.left == 1 else "Up"
+        return shown, *rest
+
+
+class Colours:
+    """The text never changes, and the right reply depends on the picture. Chance is one half."""
+
+    def reset(self, seed):
+        self.answer, picture = "ab"[seed % 2], noise(seed, 16, 16) // 4
+        picture[..., seed % 2] += 190
+        return picture, {}
+
+    def step(self, action):
+        right = action.strip() == self.answer
+        return "", float(right), True, False, {"metrics": {"success": right}}

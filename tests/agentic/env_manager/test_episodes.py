@@ -1,6 +1,5 @@
 """The episode loop and both managers, with replies written by the test."""
 
-import asyncio
 import json
 import random
 import re
@@ -9,15 +8,14 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from scripted import encode, play, trained
 from tiny import CORPUS, make_config, make_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
 
 from roll.algo.samples import to_samples
-from roll.records import Reply, Request, Slot, Task
 from roll.rollout.chat import Chat
-from roll.rollout.env_worker import EnvWorker
 
 # Real templates, from the installed TRL: each one's first token and end of turn.
 TEMPLATES = {
@@ -40,41 +38,6 @@ def with_template(folder, name):
     eos = "<eos>" if "gemma" in name else end
     make_tokenizer(template, special, eos, bos_token=bos).save_pretrained(folder)
     return AutoTokenizer.from_pretrained(folder)
-
-
-def play(folder, observations, replies, max_context=4096, end="terminated", **env):
-    """Returns the episode and the requests that it made."""
-    script = {"type": "toy_envs:Script", "args": {"observations": observations, "end": end}}
-    env = script | {"max_turns": 10} | env
-    worker = EnvWorker(make_config(str(folder), env, rollout={"max_context": max_context}), folder)
-    slot, requests = Slot("toy", 0, 0), []
-
-    async def run():
-        item = Task(split="train", step=1, slot=slot, seed=0)
-        while isinstance(result := (await worker.exchange({slot: item}, True))[slot], Request):
-            requests.append(result)
-            ids = tuple(replies[len(requests) - 1])
-            finish = "stop" if ids[-1] in requests[-1].stop_ids else "length"
-            item = Reply(ids=ids, logprobs=(-1.0,) * len(ids), finish=finish, version=0)
-        return result
-
-    episode = asyncio.run(run())
-    assert episode.error is None
-    assert list(episode.prompts()) == [request.prompt for request in requests]
-    return episode, requests
-
-
-def trained(episode):
-    """Each trained reply, with everything before it."""
-    return [
-        (sample.ids[: span.start], sample.ids[span.start :][: len(span.logprobs)])
-        for sample in to_samples([episode])
-        for span in sample.spans
-    ]
-
-
-def encode(tokenizer, text):
-    return tuple(tokenizer.encode(text, add_special_tokens=False))
 
 
 @pytest.fixture
@@ -128,7 +91,7 @@ def test_a_template_that_reads_the_date_gives_the_same_prompt_tomorrow(tmp_path,
     tokenizer, messages = with_template(tmp_path, "llama3_2"), [{"role": "user", "content": "x"}]
 
     def prompts():
-        ours = Chat(tmp_path).open(messages, [])
+        ours = Chat(make_config(str(tmp_path)), tmp_path).open(messages, [])
         return ours, tokenizer.apply_chat_template(messages, tokenize=False)
 
     today = prompts()

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 
 from roll.envs.lookup import find
-from roll.envs.scorer_process import OutOfTime, score_here, score_in_process
-from roll.envs.tables import plain_number
+from roll.envs.qa.scorer_process import OutOfTime, score_here, score_in_process
+from roll.envs.qa.tables import plain_number
 from roll.errors import ConfigError, suggest
 
 MATH_SECONDS = 3.0  # of CPU time, so that a busy machine gives the same scores
@@ -57,7 +57,7 @@ def score_math(reply: str, answer: str) -> float:
         reply = _latex(reply)  # or 2\sqrt{2} would be read as 2
     try:
         return score_in_process(
-            "roll.envs.math_match:match", _tidy(reply), _tidy(gold), MATH_SECONDS
+            "roll.envs.qa.math_match:match", _tidy(reply), _tidy(gold), MATH_SECONDS
         )
     except OutOfTime:
         return 0.0

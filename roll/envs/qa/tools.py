@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 
-from roll.envs.calculator import calculator
 from roll.envs.calls import ToolCall
 from roll.envs.lookup import find
 from roll.envs.loops import outside_loop
 from roll.envs.protocol import Message
+from roll.envs.qa.calculator import calculator
 from roll.errors import ConfigError, suggest
 
 MAX_CALLS = 8

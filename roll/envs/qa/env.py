@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from roll.envs.calls import read_calls
 from roll.envs.protocol import Observation
-from roll.envs.scoring import find_scorer
-from roll.envs.tables import read_table
-from roll.envs.tools import Toolbox
+from roll.envs.qa.scoring import find_scorer
+from roll.envs.qa.tables import read_table
+from roll.envs.qa.tools import Toolbox
 from roll.errors import ConfigError
 from roll.seeds import derive_seed
 

@@ -11,7 +11,7 @@ import traceback
 from queue import LifoQueue, SimpleQueue
 
 from roll.envs.lookup import find
-from roll.envs.tools import awaited
+from roll.envs.qa.tools import awaited
 
 _MOST_PROCESSES = 4  # for one scorer; a second starts only while the first is busy
 _pools: dict[tuple[int, str], LifoQueue["_Child"]] = {}

@@ -1,0 +1,63 @@
+"""Episodes as text for a terminal: exactly what the model saw, and what is trained."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+from roll.config.schema import Config
+from roll.model.files import fetch_model
+from roll.model.text import load_tokenizer
+
+_RUN = 8  # this many equal tokens in a row, as in an image, are counted
+
+
+def transcript(config: Config, episode: dict[str, Any]) -> str:
+    """One of `read_episodes`' episodes, with its trained tokens between ⟦ and ⟧."""
+    turns, lines = episode["turns"], []
+    text, length = "", 0
+    context: list[int] = []
+    for number, turn in enumerate(turns, 1):
+        if not turn["reply_ids"]:  # a chat server's, whose tokens we never see
+            text += f"{turn['observation']}\n⟦{turn['action']}⟧\n"
+            continue
+        if turn["keep"] < len(context):
+            text, length = f"{text}\n--- turn {number} starts a new sample\n", 0
+        prompt = context[: turn["keep"]] + turn["prompt_ids"]
+        text += f"{spell(config, prompt[length:])}⟦{spell(config, turn['reply_ids'])}⟧"
+        context = prompt + turn["reply_ids"]
+        length = len(context)
+    lines = [f"=== {episode['id']}, seed {episode['seed']}", text]
+    for number, turn in enumerate(turns, 1):
+        images = "".join(f", saw {path}" for path in turn.get("images", []))
+        lines.append(f"turn {number}: reward {turn['reward']:g}{images}")
+    lines.append(f"{episode['end']}, reward {episode['reward']:g}")
+    return printable("\n".join(lines))
+
+
+def spell(config: Config, ids: Sequence[int]) -> str:
+    def decode(part: Sequence[int]) -> str:
+        return _tokenizer(config.model.path).decode(part, clean_up_tokenization_spaces=False)
+
+    text = ""
+    plain: list[int] = []
+    for id, same in groupby(ids):
+        if (
+            len(run := list(same)) >= _RUN
+            and id in _tokenizer(config.model.path).added_tokens_decoder
+        ):
+            text, plain = f"{text}{decode(plain)}{decode([id])}*{len(run)}", []
+        else:
+            plain += run
+    return text + decode(plain)
+
+
+def printable(text: str) -> str:
+    """So that an env or a model can't send the terminal commands."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)
+
+
+@cache
+def _tokenizer(path: str) -> Any:
+    return load_tokenizer(fetch_model(path, with_weights=False))

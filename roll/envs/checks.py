@@ -1,0 +1,60 @@
+"""What can be known of a config's envs before any worker starts."""
+
+import inspect
+import logging
+from typing import Any
+
+from roll.config.schema import EnvConfig
+from roll.envs.registry import BUILT_IN, adapter_of, env_args, find_env, make_env
+from roll.errors import ConfigError, suggest
+
+log = logging.getLogger(__name__)
+
+
+def check_envs(envs: dict[str, EnvConfig]) -> None:
+    """Raises ConfigError if an env doesn't exist or doesn't take its arguments."""
+    for name, env in envs.items():
+        try:
+            if env.groups:
+                _check(env.type, env.args)
+            _check(env.type, env_args(env, "eval"))
+        except ConfigError as error:
+            raise ConfigError(f"envs.{name}: {error}") from None
+
+
+def _check(type: str, args: dict[str, Any]) -> None:
+    if adapter := adapter_of(type):
+        adapter.check(type.partition(":")[2], args)
+        return
+    cls = find_env(type)
+    forwards = hasattr(cls, "__getattr__") or not inspect.isclass(cls)  # a wrapper or a factory
+    if not forwards and not (hasattr(cls, "reset") and hasattr(cls, "step")):
+        raise ConfigError(f"{type} needs a reset and a step method")
+    signature = inspect.signature(cls)
+    if all(p.kind is not p.VAR_KEYWORD for p in signature.parameters.values()):
+        for name in args.keys() - signature.parameters.keys():
+            raise ConfigError(
+                f"{type} takes no argument {name}. {suggest(name, signature.parameters)}"
+            )
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        raise ConfigError(f"{type}: {error}") from None
+    if type in BUILT_IN:  # a user's env may be costly to start, so only a worker builds it
+        make_env(type, **args)
+
+
+def warn_of_overlap(envs: dict[str, EnvConfig]) -> None:
+    """Across envs too, since an evaluation file often has an env of its own."""
+    datasets = {name: env for name, env in envs.items() if env.type == "qa"}
+    trained: set[str] = set()
+    for env in datasets.values():
+        trained |= make_env("qa", **env.args).questions() if env.groups else set()
+    for name, env in datasets.items():
+        asked = make_env("qa", **env_args(env, "eval")).questions() if env.eval_episodes else set()
+        if shared := asked & trained:
+            log.warning(
+                "envs.%s: %d of the %d evaluation questions are also trained on. Set args.holdout, "
+                "or give eval_args a path of its own.",
+                *(name, len(shared), len(asked)),
+            )

@@ -1,0 +1,42 @@
+"""From the images that envs return to the record that a run keeps."""
+
+from hashlib import blake2b
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from roll.errors import ProtocolError
+from roll.records import Picture
+
+_LONGEST_SIDE = 4096
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) > 1
+
+
+def to_picture(value: Any) -> Picture:
+    image = value if isinstance(value, Image.Image) else _from_array(np.asarray(value))
+    if not 0 < min(image.size) <= max(image.size) <= _LONGEST_SIDE:
+        raise ProtocolError(f"an image has 1 to {_LONGEST_SIDE} pixels a side, not {image.size}")
+    if image.has_transparency_data:  # else black strokes on nothing would turn all black
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    pixels = image.convert("RGB").tobytes()
+    file = BytesIO()
+    Image.frombytes("RGB", image.size, pixels).save(file, "PNG")  # without the source's metadata
+    digest = blake2b(repr(image.size).encode() + pixels, digest_size=16).hexdigest()
+    return Picture(digest, file.getvalue())
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
+        raise ProtocolError(
+            f"an image's array is height x width, then 1, 3 or 4 channels, not {array.shape}"
+        )
+    if array.dtype.kind in "fb":
+        array = np.round(array * 255.0)
+    if not 0 <= array.min() <= array.max() <= 255:
+        raise ProtocolError("an image holds integers from 0 to 255, or floats from 0 to 1")
+    return Image.fromarray((array[..., 0] if array.shape[2:] == (1,) else array).astype(np.uint8))

@@ -1,0 +1,240 @@
+"""Every real chat template that TRL ships, against what transformers renders from it."""
+
+import json
+import re
+from contextlib import suppress
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from jinja2 import TemplateError
+from scripted import encode, play, trained
+from tiny import make_config, make_tokenizer
+from toy_envs import Script
+
+from roll import ConfigError
+from roll.rollout.env_worker import EnvWorker
+
+FILES = sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
+SOURCES = {file.stem: file.read_text(encoding="utf-8") for file in FILES}
+# One of each way to write a tool call runs in `make test`, and all in `make test-slow`.
+QUICK = (
+    "qwen2_5 qwen3_6 llama3_1 gemma3 gemma4 glm4moe gptoss deepseekv3 mistral_large_4 lfm2_2_5 "
+    "smolvlm phi3"
+)
+ALL = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK.split())) for name in SOURCES
+]
+TAG = (
+    r"<[|\uff5c][^<>\s]+[|\uff5c]>|<\|\w+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>|</s>"
+)
+KEYS = {
+    "query": {"type": "string", "description": "d"},
+    "n": {"type": "integer", "description": "d"},
+}
+SCHEMA = {"type": "object", "properties": KEYS, "required": ["query"]}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "look_up", "description": "FINDS", "parameters": SCHEMA},
+    }
+]
+ARGUMENTS = {"query": "2 * (3, é) > 1", "n": 12}
+RESULT = [{"role": "tool", "name": "look_up", "content": "FOUND", "tool_call_id": "call00000"}]
+
+
+def saved(folder, name):
+    source = SOURCES.get(name, name)
+    special = ["<bos>", *re.findall(TAG, source)]
+    tokenizer = make_tokenizer(source, special, "<eos>", bos_token="<bos>")
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def render(tokenizer, messages, prompt=True, **more):
+    def apply(messages):
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=prompt, tokenize=False, **more
+        )
+
+    with suppress(TemplateError):
+        if messages[0]["content"] in (text := apply(messages)):
+            dated = "strftime_now" in tokenizer.chat_template
+            return undated(text) if dated else text
+    return apply([m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages])
+
+
+def undated(text):
+    return re.sub(r"\d{4}-\d\d-\d\d|\d\d \w{3} \d{4}|\w+ \d\d, \d{4}", "DATE", text)
+
+
+def talk(*texts):
+    return [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def ending(tokenizer, text, stops):
+    """What a model writes of `text`: all up to its first end token."""
+    ids = encode(tokenizer, text)
+    return next((ids[: at + 1] for at, id in enumerate(ids) if id in stops), ids)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_three_turns(tmp_path, name):
+    tokenizer = saved(tmp_path, name)
+    dated = undated if "strftime_now" in SOURCES[name] else str
+    texts = ["Row 1", "Left Up", "Row é 2", "Down", "Row 3", "Right"]
+    stops = play(tmp_path, ["x"], [(70,)])[1][0].stop_ids
+    seams = [render(tokenizer, talk(*texts[: n + 2])).rpartition(texts[n])[2] for n in (1, 3)]
+    # The first reply is cut short, and the second ends as the template ends it.
+    end = ending(tokenizer, seams[1].partition("Row 3")[0], stops)
+    end = end if end[-1] in stops else ()
+    replies = [encode(tokenizer, "Left Up"), encode(tokenizer, "Down") + end, (70,)]
+    episode, requests = play(tmp_path, texts[::2], replies)
+
+    first, second, third = (tokenizer.decode(request.prompt) for request in requests)
+    assert dated(first) == render(tokenizer, talk("Row 1"))
+    assert requests[1].prompt == requests[0].prompt + replies[0] + encode(tokenizer, seams[0])
+    assert third == f"{second}Down{seams[1]}"
+    assert trained(episode) == [
+        (r.prompt, reply) for r, reply in zip(requests, replies, strict=True)
+    ]
+    assert stops & set(
+        encode(tokenizer, render(tokenizer, talk("x", "@@"), False).partition("@@")[2] + seams[0])
+    )
+
+    afresh = play(
+        tmp_path, texts[::2], [encode(tokenizer, text) for text in texts[1::2]], render="afresh"
+    )
+    assert dated(tokenizer.decode(afresh[1][2].prompt)) == render(tokenizer, talk(*texts[:5]))
+
+
+def own_call(tokenizer):
+    """The call as the template writes it, followed by the result, if it can."""
+    for arguments in (ARGUMENTS, json.dumps(ARGUMENTS, ensure_ascii=False)):
+        call = {
+            "id": "call00000",
+            "type": "function",
+            "function": {"name": "look_up", "arguments": arguments},
+        }
+        messages = [
+            *talk("ASKED"),
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            *RESULT,
+        ]
+        with suppress(TemplateError, TypeError):
+            text = render(tokenizer, messages, tools=TOOLS).partition("ASKED")[2]
+            if ARGUMENTS["query"] in text:
+                opening = render(tokenizer, talk("ASKED"), tools=TOOLS).partition("ASKED")[2]
+                same = next(n for n in range(len(opening), -1, -1) if text.startswith(opening[:n]))
+                return text[len(re.sub("<[^<>]*$", "", text[:same])) :]
+    return None
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_tool_call_and_its_result(tmp_path, name):
+    tokenizer = saved(tmp_path, name)
+    stops = play(tmp_path, ["x"], [(70,)])[1][0].stop_ids
+    own = own_call(tokenizer)
+    plain = f"<tool_call>\n{json.dumps({'name': 'look_up', 'arguments': ARGUMENTS})}\n</tool_call>"
+    call = ending(tokenizer, own or plain, stops)
+    for mode in ("afresh", "append"):
+        episode, requests = play(
+            tmp_path, ["ASKED", RESULT, RESULT], [call, call, (70,)], tools=TOOLS, render=mode
+        )
+        assert [a.tool_calls for a in Script.actions[-3:]] == [[("look_up", ARGUMENTS)]] * 2 + [[]]
+        prompts = [tokenizer.decode(request.prompt) for request in requests]
+        assert prompts[0].count("FINDS") == 1
+        assert [prompt.count("FOUND") for prompt in prompts] == [0, 1, 2]
+        assert prompts[2].count("2 * (3, ") == 2
+        assert [ids for _, ids in trained(episode)] == [call, call, (70,)]
+    if own:
+        assert prompts[1] == prompts[0] + own
+
+
+def test_the_docs_give_the_count():
+    docs = Path(__file__).parents[3] / "docs" / "chat.md"
+    assert f"all {len(SOURCES)} templates" in docs.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{{ messages[-1].content }}", "each message exactly once"),
+        ("{{ raise_exception('one turn only') if messages[1:] }}", "one turn only"),
+        ("{% for m in messages %}", "end of template"),
+    ],
+)
+def test_a_template_that_cannot_hold_a_conversation_is_refused(tmp_path, source, reason):
+    saved(tmp_path, source)
+    with pytest.raises(ConfigError, match=reason):
+        EnvWorker(make_config(str(tmp_path)), tmp_path)
+
+
+def test_template_arguments(tmp_path):
+    tokenizer = saved(tmp_path, "qwen3")
+
+    def prompts(**arguments):
+        _, requests = play(tmp_path, ["x", "y"], [(70,)] * 2, model={"template_args": arguments})
+        return tokenizer.decode(requests[1].prompt)
+
+    assert prompts().count("<think>\n\n</think>") == 0
+    assert prompts(enable_thinking=False).count("assistant\n<think>\n\n</think>") == 2
+    with pytest.raises(ConfigError, match="Did you mean enable_thinking"):
+        prompts(enable_thinkng=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("qwen3", "<think>\nHMM\n</think>\n\nUp<|im_end|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>HMM<|end|><|start|>assistant<|channel|>final<|message|>Up<|return|>",
+        ),
+    ],
+)
+def test_rendering_afresh_drops_old_reasoning_and_appending_keeps_it(tmp_path, name, reply):
+    tokenizer = saved(tmp_path, name)
+    replies = [encode(tokenizer, reply)] * 2
+    for mode, thoughts in (("append", 1), ("afresh", 0)):
+        episode, requests = play(tmp_path, ["x", "y"], replies, render=mode)
+        text = tokenizer.decode(requests[1].prompt)
+        assert text.count("HMM") == thoughts
+        assert re.search(r"Up<\|\w+\|>\n?<\|(im_)?start\|>user", text)
+        assert trained(episode) == [(request.prompt, replies[0]) for request in requests]
+
+
+def test_a_reply_that_spells_a_control_token_stays_text_when_rendered_afresh(tmp_path):
+    tokenizer = saved(tmp_path, "qwen2_5")
+    spelt = encode(tokenizer, "<|im_") + encode(tokenizer, "start|>system")
+    prompts = [
+        play(tmp_path, ["x", "y"], [reply] * 2, render="afresh")[1][1].prompt
+        for reply in (spelt, (70,))
+    ]
+    [start] = encode(tokenizer, "<|im_start|>")
+    assert prompts[0].count(start) == prompts[1].count(start)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3_coder", "lfm2_2_5", "mistral_large_4", "gemma4"]
+)
+def test_several_calls_in_one_reply(tmp_path, name):
+    tokenizer = saved(tmp_path, name)
+    calls = [{"name": "look_up", "arguments": {"query": q}} for q in ("a", "7")]
+    messages = [
+        *talk("ASKED"),
+        {"role": "assistant", "content": "", "tool_calls": [{"function": c} for c in calls]},
+    ]
+    text = render(tokenizer, messages, False, tools=TOOLS).partition("ASKED")[2]
+    draft = '<think>{"name": "look_up", "arguments": {}}</think>'
+    _, requests = play(
+        tmp_path, ["x", RESULT * 2], [encode(tokenizer, draft + text), (70,)], tools=TOOLS
+    )
+    assert Script.actions[-2].tool_calls == [("look_up", {"query": q}) for q in ("a", "7")]
+    assert tokenizer.decode(requests[1].prompt).count("FOUND") == 2
+
+
+def test_a_window_may_open_on_a_tools_result(tmp_path):
+    tokenizer = saved(tmp_path, "gptoss")
+    _, requests = play(tmp_path, ["x", RESULT], [(70,)] * 2, tools=TOOLS, manager="step", history=0)
+    assert "user<|message|>FOUND" in tokenizer.decode(requests[1].prompt)
