@@ -34,6 +34,12 @@ def check_sampler(config: Config) -> None:
             "sampler.backend: vllm is not installed. With an NVIDIA GPU, run "
             "`pip install '.[vllm]'` in roll's folder; without one, use sampler.backend=torch."
         )
+    named = config.sampler.openai.base_url or os.environ.get("OPENAI_BASE_URL")
+    if config.sampler.backend == "openai" and not named:
+        raise ConfigError(
+            "sampler.backend: openai needs sampler.openai.base_url, such as "
+            "http://localhost:8000/v1"
+        )
 
 
 def check_trainer(config: Config) -> None:

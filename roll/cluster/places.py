@@ -45,9 +45,8 @@ def open_cluster(config: Config, variables: dict[str, str]) -> Iterator[int]:
 async def find_places(config: Config, variables: dict[str, str]) -> dict[str, list[Handle]]:
     """Empty handles by role. `variables` are set in each actor."""
     places: dict[str, list[Handle]] = {
-        role: [LocalHandle() for _ in range(count)]
+        role: [] if remote else [LocalHandle() for _ in range(count)]
         for role, (count, remote) in _counts(config).items()
-        if not remote
     }
     if _uses_ray(config):
         from roll.cluster.ray_places import start_actors

@@ -23,9 +23,10 @@ def load_processor(model_dir: str) -> Any:
     if not hasattr(config, "vision_config") or type(config) not in PROCESSOR_MAPPING:
         raise ConfigError(f"manager: vl_traj needs a vision model, and this is {config.model_type}")
     whole: Any = PROCESSOR_MAPPING[type(config)]
-    kept = [name for name in whole.get_attributes() if name != "video_processor"]
+    video = {name: None for name in whole.get_attributes() if name == "video_processor"}
+    kept = [name for name in whole.get_attributes() if name not in video]
     stills: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: kept)})
-    return stills.from_pretrained(model_dir)
+    return stills.from_pretrained(model_dir, **video)
 
 
 def open_picture(picture: Picture) -> Image.Image:

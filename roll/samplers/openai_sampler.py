@@ -50,7 +50,7 @@ class OpenAISampler:
 
     async def _ask(self, request: Request) -> Reply | NoReply:
         assert request.chat
-        messages, tools = request.chat
+        messages, tools = _for_server(request.chat[0]), request.chat[1]
         body: dict[str, Any] = {
             "max_completion_tokens": request.max_new_tokens,
             "temperature": request.temperature,
@@ -63,17 +63,17 @@ class OpenAISampler:
             async with self._room:
                 completion = await self._client.chat.completions.create(
                     model=self._model,
-                    messages=_for_server(messages),
+                    messages=messages,
                     extra_body={name: value for name, value in body.items() if value is not None},
                 )
+            return _reply(completion.choices[0], request.stop_strings)
         except openai.OpenAIError as error:
             if isinstance(error, openai.BadRequestError) and _CONTEXT_FULL.search(str(error)):
                 return NoReply("max_context", str(error))
             end: Any = "timeout" if isinstance(error, openai.APITimeoutError) else "error"
             return NoReply(end, f"{self._client.base_url}: {' '.join(str(error).split())[:500]}")
-        if not getattr(completion, "choices", None):
+        except (AttributeError, LookupError, TypeError, ValueError):  # the client checks no shape
             return NoReply("error", f"{self._client.base_url} answered with no chat completion")
-        return _reply(completion.choices[0], request.stop_strings)
 
 
 def _reply(choice: Any, stops: tuple[str, ...]) -> Reply:

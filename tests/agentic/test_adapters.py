@@ -113,16 +113,21 @@ def test_a_module_in_the_current_folder_registers_its_env(folder):
     assert env.reset(0)[0].shape == (2, 5, 3)
 
 
-@pytest.mark.parametrize("name", ["gym", "gem"])
-def test_a_users_own_file_wins(folder, name):
-    (folder / f"{name}.py").write_text("class Mine:\n    reset = step = 'mine'\n")
+def test_a_users_own_file_wins(folder):
+    (folder / "gym.py").write_text("class Mine:\n    reset = step = 'mine'\n")
     try:
-        check(f"{name}:Mine")
-        assert roll.make_env(f"{name}:Mine").step == "mine"
+        check("gym:Mine")
+        assert roll.make_env("gym:Mine").step == "mine"
         check("gym:CartPole-v1")
     finally:
-        if str(folder) in str(sys.modules.get(name)):
-            del sys.modules[name]
+        sys.modules.pop("gym", None)
+
+
+@needs_gem
+def test_a_users_own_file_that_gem_hides_is_named(folder):
+    (folder / "gem.py").write_text("class Mine:\n    reset = step = 'mine'\n")
+    with pytest.raises(roll.ConfigError, match="installed module gem hides"):
+        check("gem:Mine")
 
 
 @pytest.mark.parametrize(

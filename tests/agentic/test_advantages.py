@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from roll.algo.advantages import critic_inputs, estimate, grpo, rloo
 from roll.algo.losses import clipped_loss, entropy, kl_penalty
 from roll.algo.schedules import rate_factor
 from roll.config.schema import AlgoConfig, TrainerConfig
-from roll.records import Episode, Slot, Task, Turn
+from roll.records import Episode, Picture, Slot, Task, Turn
 
 
 def episode(rewards, group=0, env="e", end="terminated", next_prompt=None, prompt_length=1):
@@ -146,3 +147,68 @@ def test_schedules():
     assert rates() == [1, 1, 1, 1]
     assert rates(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.5]
     assert rates(schedule="cosine") == approx([1, 0.8536, 0.5, 0.1464], abs=1e-4)
+
+
+def walk(states, rewards, **place):
+    played = episode(rewards, **place)
+    turns = (replace(t, observation=s) for t, s in zip(played.turns, states, strict=True))
+    return replace(played, turns=tuple(turns))
+
+
+def test_gigpo_by_hand():
+    """Returns at a: 0.95, 0.9025 and 0.95 on the second visit, and 0. At b: 1 and 1."""
+    group = [walk("ab", [0, 1]), walk("aab", [0, 0, 1]), walk("ac", [0, 0])]
+    mean = (0.95 + 0.9025 + 0.95) / 4
+    result = advantages(group, estimator="gigpo", divide_by_std=False)
+    assert result[0] == approx([1 / 3 + 0.95 - mean, 1 / 3])
+    assert result[1] == approx([1 / 3 + 0.9025 - mean, 1 / 3 + 0.95 - mean, 1 / 3])
+    assert result[2] == approx([-2 / 3 - mean, -2 / 3])
+    assert advantages(group, estimator="gigpo", step_weight=0) == advantages(group)
+
+
+@pytest.mark.parametrize("elsewhere", [{"group": 1}, {"env": "other"}])
+def test_gigpo_keeps_one_observation_in_two_groups_apart(elsewhere):
+    here = [walk("a", [1]), walk("a", [0])]
+    there = [walk("a", [9], **elsewhere), walk("a", [9], **elsewhere)]
+    result = advantages(here + there, estimator="gigpo", divide_by_std=False)
+    assert result == [[1.0], [-1.0], [0.0], [0.0]]
+
+
+def test_gigpo_tells_states_apart_by_their_images():
+    def shown(digest, reward):
+        played = episode([reward])
+        return replace(played, turns=(replace(played.turns[0], images=(Picture(digest, b""),)),))
+
+    def first(*group):
+        return advantages(list(group), estimator="gigpo", divide_by_std=False)[0]
+
+    assert first(shown("x", 1), shown("x", 0)) == [1.0]
+    assert first(shown("x", 1), shown("y", 0)) == [0.5]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_gigpo_follows_its_definition(seed):
+    rng = random.Random(seed)
+    gamma, weight = rng.random(), 2 * rng.random()
+    batch = [
+        walk(rng.choices("abcd", k=n), [rng.gauss(0, 1) for _ in range(n)], group=i % 2, end=end)
+        for i, end in enumerate(rng.choices(["terminated", "error"], [5, 1], k=10))
+        for n in [rng.randint(1, 5)]
+    ]
+
+    def score(value, values):
+        return (value - np.mean(values)) / (np.std(values, ddof=1) + 1e-6) if values[1:] else 0
+
+    def to_go(played, t):
+        return sum(turn.reward * gamma**k for k, turn in enumerate(played.turns[t:]))
+
+    result = advantages(batch, estimator="gigpo", gamma=gamma, step_weight=weight)
+    for played, row in zip(batch, result, strict=True):
+        peers = [e for e in batch if e.task.slot == played.task.slot and not e.failed]
+        if played.failed or len(peers) < 2:
+            assert not any(row)
+            continue
+        visits = [(x.observation, to_go(e, t)) for e in peers for t, x in enumerate(e.turns)]
+        for t, turn in enumerate(played.turns):
+            step = score(to_go(played, t), [g for state, g in visits if state == turn.observation])
+            assert row[t] == approx(score(played.reward, [e.reward for e in peers]) + weight * step)

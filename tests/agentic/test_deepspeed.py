@@ -13,6 +13,7 @@ import torch.distributed as dist
 from batches import EVERY_TERM, branching_samples, distance, sample, sgd_gradient, whole, with_sgd
 from pytest import approx
 from tiny import SHARD_ALL, decided, plain_logprobs, read_metrics, results
+from tiny_vision import make_vision_model, vision_samples
 from transformers import AutoModelForCausalLM
 
 from roll import ConfigError, load_config
@@ -107,6 +108,15 @@ def test_lora_on_two_ranks(on_ranks, llama, stage):
 def test_bfloat16_on_two_ranks_that_take_turns(on_ranks, llama, stage, lora):
     sections = {"model": {"dtype": "bfloat16", "lora": lora}, "cluster": {"share_gpus": True}}
     check(on_ranks, llama, branching_samples(1), sharded(stage), tolerance=0.05, **sections)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_images_on_two_ranks(on_ranks, tmp_path, stage, family):
+    """Some packs have no image, and their rank must still pass through the tower."""
+    folder = make_vision_model(tmp_path, family)
+    trainer, env = sharded(stage, pack_tokens=60), {"manager": "vl_traj"}
+    check(on_ranks, folder, vision_samples(folder), trainer, env=env)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

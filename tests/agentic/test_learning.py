@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from roll import pipeline
 
-ESTIMATORS = ["gae", "grpo", "rloo", "reinforce"]
+ESTIMATORS = ["gae", "grpo", "rloo", "reinforce", "gigpo"]
 
 
 @pytest.fixture(scope="module")

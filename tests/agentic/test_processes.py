@@ -13,6 +13,7 @@ import psutil
 import pytest
 from commands import alive, finish, wait_for, witness
 from tiny import results
+from tiny_vision import make_vision_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,6 +57,16 @@ def test_all_16_mixes_give_the_same_run(start, tmp_path):
 
     runs = {mix: run(mix) for mix in product([False, True], repeat=4)}
     assert [mix for mix, files in runs.items() if files != runs[(False,) * 4]] == []
+
+
+@pytest.mark.slow
+def test_images_give_the_same_run_through_ray(start, tmp_path):
+    env = {"type": "toy_envs:Gallery", "manager": "vl_traj", "stop": "2"}
+    model = {"path": make_vision_model(tmp_path / "seer", "qwen2_vl")}
+    sections = {"model": model, "algo": {"estimator": "gigpo"}}
+    finish(start("output_dir=one", env=env, sections=sections))
+    finish(start("output_dir=ray", "cluster.env_workers=2", env=env, sections=sections))
+    assert results(tmp_path / "one") == results(tmp_path / "ray")
 
 
 def test_too_few_cpus_is_an_error_with_both_numbers(start):

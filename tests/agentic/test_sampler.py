@@ -1,4 +1,5 @@
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import torch
 from pytest import approx
 from safetensors.numpy import load_file
 from tiny import FAMILIES, make_config, plain_logprobs
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from roll.errors import ConfigError, RunError
 from roll.model.forward import next_token_logprobs
@@ -149,6 +150,18 @@ def test_a_reply_ends_with_its_stop_token_or_at_its_length(llama):
     stopped, cut = generate(sampler, [request([7], stop={5, 0}), request([7], stop={5}, tokens=3)])
     assert (stopped.ids, stopped.finish) == ((0,), "stop")
     assert (cut.ids, cut.finish) == ((0, 0, 0), "length")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_reply_ends_with_the_token_that_completes_a_stop_string(llama, seed):
+    sampler, tokenizer = make_sampler(llama), AutoTokenizer.from_pretrained(llama)
+    asked = request([7, 8], seed, tokens=50)
+    [whole] = generate(sampler, [asked])
+    texts = [tokenizer.decode(whole.ids[:n]) for n in range(51)]
+    stop = re.findall("[ -~]{3}", texts[-1])[-1]
+    end = next(n for n, text in enumerate(texts) if stop in text)
+    [cut] = generate(sampler, [replace(asked, stop_strings=("never said", stop))])
+    assert (cut.ids, cut.finish) == (whole.ids[:end], "stop")
 
 
 def test_a_diverged_model_is_an_error(llama):

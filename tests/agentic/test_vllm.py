@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import re
+from dataclasses import replace
 
 import psutil
 import pytest
+import tiny_vision
 from commands import alive, finish, wait_for
 from pytest import approx
 from tiny import SHARD_ALL, decided, make_model, plain_logprobs, read_metrics, whole_prompts
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from roll import ConfigError, RunError, read_episodes
 from roll.records import Request
@@ -101,6 +104,24 @@ def test_in_the_driver_with_lag_and_tensor_parallelism(start, models, tmp_path):
     assert max(max(turn["reply_ids"]) for turn in turns) >= width - 40  # not in the tokenizer
 
 
+@pytest.mark.parametrize(("family", "ranks"), [("idefics3", 2), ("qwen2_5_vl", 1)])
+def test_images(start, tmp_path, family, ranks):
+    """The same pictures come at every step, so a stale tower output would show."""
+    folder, run = tiny_vision.make_vision_model(tmp_path / "seer", family), tmp_path / "run"
+    sections = {
+        "model": {"path": folder},
+        "rollout": ROLLOUT,
+        "sampler": VLLM,
+        "trainer": {"backend": "deepspeed" if ranks > 1 else "torch", "workers": ranks, "lr": 3e-3},
+        "cluster": {} if ranks > 1 else None,
+    }
+    finish(start(env={"type": "toy_envs:Gallery", "manager": "vl_traj"}, sections=sections))
+    assert max(line["policy/logprob_gap"] for line in read_metrics(run)[1:]) < 1e-3
+    last = read_episodes(run, 2, "eval")
+    assert tiny_vision.largest_gap(run / "model", run, last, 1.0) < 1e-3
+    assert tiny_vision.largest_gap(folder, run, last, 1.0) > 0.01
+
+
 def request(seed=0, tokens=6, temperature=0.7, stop=()):
     return Request(
         prompt=(7, 8, 9) * 30,
@@ -114,6 +135,7 @@ def request(seed=0, tokens=6, temperature=0.7, stop=()):
 def test_the_sampler_alone(models):
     folder = models[False]
     model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     weights = {name: p.detach().numpy() for name, p in model.named_parameters()}
     sampler = VllmSampler(decided(folder, sampler=VLLM, rollout=ROLLOUT), folder)
 
@@ -135,6 +157,12 @@ def test_the_sampler_alone(models):
         assert (again.ids, again.finish, again.version) == (replies[3].ids, "length", 7)
         [stopped] = await generate(request(3, stop=again.ids[2:3]))
         assert (stopped.ids, stopped.finish) == (again.ids[:3], "stop")
+        [long] = await generate(request(tokens=60))
+        texts = [tokenizer.decode(long.ids[:n]) for n in range(61)]
+        stop = re.findall("[ -~]{2}", texts[40])[-1]
+        [cut] = await generate(replace(request(tokens=60), stop_strings=(stop,)))
+        end = next(n for n, text in enumerate(texts) if stop in text)
+        assert (cut.ids, len(cut.logprobs), cut.finish) == (long.ids[:end], end, "stop")
         greedy = await generate(request(1, temperature=0), request(2, temperature=0))
         assert greedy[0].ids == greedy[1].ids
         expected = plain_logprobs(model, request().prompt, greedy[0].ids, 1)

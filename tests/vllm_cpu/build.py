@@ -92,6 +92,8 @@ def main():
     platform, is_x86 = package / "platforms/cpu.py", "cls.get_cpu_architecture() {} CpuArchEnum.X86"
     edit(platform, f"if {is_x86.format('==')} and not HAS_TRITON:", "if False:")
     edit(platform, f"not HAS_TRITON and {is_x86.format('!=')}", "not HAS_TRITON")
+    # On a newer processor it would look for kernels that aren't built here.
+    edit(platform, "if torch.cpu._is_avx512_supported():", "if False:")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,9 @@ def _read(path: str, columns: Sequence[str], subset: str | None, split: str | No
             raise ConfigError("No such file or directory")
         return _dataset(path, columns, subset, split)
     if subset is not None or split is not None:
-        raise ConfigError("subset and split are for a dataset, and this is a file")
+        raise ConfigError(
+            "subset and split are for a dataset, and this is a file. Set them to null."
+        )
     if suffix == ".parquet":
         return _parquet(file, columns)
     text = file.read_text(encoding="utf-8-sig")

@@ -1,0 +1,13 @@
+# GEM's guessing game, in which each reply is told "higher" or "lower". docs/games.md installs GEM.
+exp_name: gem_guess
+max_steps: 100
+
+model:
+  path: Qwen/Qwen2.5-0.5B-Instruct
+
+envs:
+  guess:
+    type: gem:game:GuessTheNumber-v0-easy
+    system_prompt: "Reply with your guess alone, such as \\boxed{5}."
+    max_turns: 4
+    max_new_tokens: 32
