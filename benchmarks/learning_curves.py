@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 import psutil
 
 ROOT = Path(__file__).parents[1]
+CONFIGS = ("ppo", "grpo", "recall")
 
 
 def measure(config: str, seed: int, folder: Path) -> dict[str, float]:
@@ -36,12 +37,15 @@ def measure(config: str, seed: int, folder: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ppo", type=int, nargs="*", default=[0, 1, 2, 3, 4], metavar="SEED")
-    parser.add_argument("--grpo", type=int, nargs="*", default=[], metavar="SEED")
+    for config in CONFIGS:
+        parser.add_argument(f"--{config}", type=int, nargs="*", default=[], metavar="SEED")
+    parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "learning-curves.png")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs" / f"curves-{time.time():.0f}")
     args = parser.parse_args()
 
-    configs = [config for config in ("ppo", "grpo") if getattr(args, config)]
+    if not any(getattr(args, config) for config in CONFIGS):
+        args.ppo = range(5)
+    configs = [config for config in CONFIGS if getattr(args, config)]
     figure, [axes] = plt.subplots(
         1, len(configs), figsize=(8, 3.8), sharey=True, squeeze=False, layout="constrained"
     )
@@ -67,7 +71,7 @@ def main() -> None:
         axis.grid(alpha=0.3)
         axis.legend(frameon=False)
     axes[0].set_ylabel("success, % (lines: training, dots: evaluation)", fontsize=9)
-    figure.savefig(ROOT / "docs" / "learning-curves.png", dpi=110)
+    figure.savefig(args.chart, dpi=110)
 
 
 if __name__ == "__main__":

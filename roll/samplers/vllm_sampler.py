@@ -67,6 +67,8 @@ class VllmSampler:
             arguments.setdefault("limit_mm_per_prompt", {"video": 0})
         if self._images:
             arguments["mm_processor_kwargs"] = self._images.arguments
+            # vLLM's own normalisation misses settings that the processor's file leaves out.
+            arguments["mm_device_do_normalize"] = False
         defaults = _VARIABLES | (_CPU_VARIABLES if config.device == "cpu" else {})
         with environment(unless_set(defaults) | {"OMP_NUM_THREADS": str(config.threads)}):
             self._engine = _start(arguments)

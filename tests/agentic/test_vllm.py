@@ -104,7 +104,7 @@ def test_in_the_driver_with_lag_and_tensor_parallelism(start, models, tmp_path):
     assert max(max(turn["reply_ids"]) for turn in turns) >= width - 40  # not in the tokenizer
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("idefics3", 2), ("qwen2_5_vl", 1)])
+@pytest.mark.parametrize(("family", "ranks"), [("idefics3", 2), ("qwen2_5_vl", 1), ("qwen3_vl", 1)])
 def test_images(start, tmp_path, family, ranks):
     """The same pictures come at every step, so a stale tower output would show."""
     folder, run = tiny_vision.make_vision_model(tmp_path / "seer", family), tmp_path / "run"

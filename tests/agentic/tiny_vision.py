@@ -64,7 +64,7 @@ def make_vision_model(folder, family, tokenizer=None, **text):
             "rope_type": "default",
             "rope_theta": 100.0,
             "mrope_section": [4, 6, 6],
-        }
+        } | ({"mrope_section": [6, 5, 5], "mrope_interleaved": True} if "3" in family else {})
         tower = {
             "qwen2_vl": {"embed_dim": 32, "hidden_size": 64},
             "qwen2_5_vl": {

@@ -94,6 +94,10 @@ def main():
     edit(platform, f"not HAS_TRITON and {is_x86.format('!=')}", "not HAS_TRITON")
     # On a newer processor it would look for kernels that aren't built here.
     edit(platform, "if torch.cpu._is_avx512_supported():", "if False:")
+    # Qwen-VL needs torchvision's transforms. Its own operators load only beside a CUDA torch.
+    pip("install", "--no-deps", "torchvision==0.28.0")
+    operators = "    _autograd_registrations,\n    _meta_registrations,\n"
+    edit(package.with_name("torchvision") / "__init__.py", operators, "")
 
 
 if __name__ == "__main__":
