@@ -3,7 +3,7 @@ exp_name: gem_guess
 max_steps: 100
 
 model:
-  path: Qwen/Qwen2.5-0.5B-Instruct
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
 
 envs:
   guess:
