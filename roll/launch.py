@@ -65,7 +65,7 @@ def _run(config: Config, display: Display, trains: bool) -> Path:
         enter(environment(variables))
         enter(logging_to(display, config, "%(message)s"))
         folder = check_unused(config)
-        check_envs(config.envs)
+        check_envs(config.envs, config.sampler.backend == "random")
         check_sampler(config)
         if trains:
             check_trainer(config)

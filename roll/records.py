@@ -165,6 +165,10 @@ class Sample:
     spans: tuple[Span, ...]
 
 
+def cut_at_stop(text: str, stops: Iterable[str]) -> str:
+    return text[: min((text.index(s) + len(s) for s in stops if s in text), default=None)]
+
+
 def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
     """How many ids or letters the two begin with."""
     shorter = min(len(a), len(b))

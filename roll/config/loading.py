@@ -12,6 +12,7 @@ import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -31,6 +32,7 @@ _NAMES = ("exp_name", "output_dir", "model.path")  # where 1.10 must not be read
 def load_config(name_or_path: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Reads a config by its name or path, or from a dict. Raises ConfigError if it is unusable."""
     file = None if isinstance(name_or_path, dict) else _find(Path(name_or_path).expanduser())
+    setup_globals()  # ${now:...}, which a dict would otherwise lack
     parsed = [_parse(override) for override in overrides]
     choices = [override for override in parsed if file and _chooses_a_file(override, file.parent)]
     try:

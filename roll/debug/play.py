@@ -13,7 +13,17 @@ from roll.envs.registry import env_args
 from roll.envs.runner import EnvRunner
 from roll.errors import ConfigError, RunError, suggest
 from roll.model.files import fetch_model, unusable_model
-from roll.records import Ids, Reply, Request, Slot, Task, common_prefix, pictures_in, plain_ids
+from roll.records import (
+    Ids,
+    Reply,
+    Request,
+    Slot,
+    Task,
+    common_prefix,
+    cut_at_stop,
+    pictures_in,
+    plain_ids,
+)
 from roll.rollout.chat import Chat
 from roll.rollout.episode import Player
 
@@ -67,7 +77,7 @@ class _Person:
             (file := self._folder / f"{picture.digest}.png").write_bytes(picture.png)
             print(f"--- an image: {file.as_uri()}")
         print(printable(spell(self._config, plain_ids(request.prompt[known:]))))
-        reply = self._chat.as_reply(_read())
+        reply = self._chat.as_reply(cut_at_stop(_read(), request.stop_strings))
         self._seen = request.prompt + reply.ids
         return reply
 

@@ -15,7 +15,7 @@ _RUN = 8  # this many equal tokens in a row, as in an image, are counted
 
 def transcript(config: Config, episode: dict[str, Any]) -> str:
     """One of `read_episodes`' episodes, with its trained tokens between ⟦ and ⟧."""
-    turns, lines = episode["turns"], []
+    turns = episode["turns"]
     text, length = "", 0
     context: list[int] = []
     for number, turn in enumerate(turns, 1):

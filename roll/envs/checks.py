@@ -11,13 +11,17 @@ from roll.errors import ConfigError, suggest
 log = logging.getLogger(__name__)
 
 
-def check_envs(envs: dict[str, EnvConfig]) -> None:
+def check_envs(envs: dict[str, EnvConfig], at_random: bool = False) -> None:
     """Raises ConfigError if an env doesn't exist or doesn't take its arguments."""
     for name, env in envs.items():
         try:
             if env.groups:
                 _check(env.type, env.args)
-            _check(env.type, env_args(env, "eval"))
+            _check(env.type, args := env_args(env, "eval"))
+            if env.type in BUILT_IN and args.get("view") == "image" and env.manager != "vl_traj":
+                raise ConfigError("view: image needs manager: vl_traj, and a vision model")
+            if at_random and env.eval_episodes and _lacks(env.type, "sample_random_action"):
+                raise ConfigError(f"sampler.backend: random needs {env.type}.sample_random_action")
         except ConfigError as error:
             raise ConfigError(f"envs.{name}: {error}") from None
 
@@ -27,8 +31,7 @@ def _check(type: str, args: dict[str, Any]) -> None:
         adapter.check(type.partition(":")[2], args)
         return
     cls = find_env(type)
-    forwards = hasattr(cls, "__getattr__") or not inspect.isclass(cls)  # a wrapper or a factory
-    if not forwards and not (hasattr(cls, "reset") and hasattr(cls, "step")):
+    if _lacks(type, "reset") or _lacks(type, "step"):
         raise ConfigError(f"{type} needs a reset and a step method")
     signature = inspect.signature(cls)
     if all(p.kind is not p.VAR_KEYWORD for p in signature.parameters.values()):
@@ -42,6 +45,12 @@ def _check(type: str, args: dict[str, Any]) -> None:
         raise ConfigError(f"{type}: {error}") from None
     if type in BUILT_IN:  # a user's env may be costly to start, so only a worker builds it
         make_env(type, **args)
+
+
+def _lacks(type: str, method: str) -> bool:
+    """Of a wrapper or a factory, that can't be known yet."""
+    cls = find_env(type)
+    return inspect.isclass(cls) and not hasattr(cls, "__getattr__") and not hasattr(cls, method)
 
 
 def warn_of_overlap(envs: dict[str, EnvConfig]) -> None:

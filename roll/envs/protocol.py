@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -104,7 +105,10 @@ def _content(value: Any) -> Content:
         )
     if all(isinstance(part, str) for part in given):
         return "\n".join(given)
-    return tuple(part if isinstance(part, str) else to_picture(part) for part in given)
+    runs = groupby(given, is_image)
+    return tuple(
+        p for images, run in runs for p in (map(to_picture, run) if images else ["\n".join(run)])
+    )
 
 
 def _metrics(info: Mapping[str, Any]) -> dict[str, float]:

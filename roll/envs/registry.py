@@ -26,7 +26,9 @@ def make_env(type: str, /, **args: Any) -> Any:
 def env_args(env: EnvConfig, split: Split) -> dict[str, Any]:
     if split != "eval":
         return env.args
-    own = getattr(find_env(env.type), "EVAL_ARGS", {}) if env.type in BUILT_IN else {}
+    own: dict[str, Any] = {"part": "eval"} if env.type == "qa" else {}
+    if own and any(env.eval_args.get(key) for key in ("path", "split")):
+        own["holdout"] = 0  # other rows are held out already
     return env.args | own | env.eval_args
 
 

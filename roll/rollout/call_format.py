@@ -56,8 +56,20 @@ class NamedCalls(JsonCalls):
         return json.JSONDecoder(strict=False).raw_decode(body, body.index("{"))[0]
 
 
+class BareKeyCalls(NamedCalls):
+    """Like JSON, but with bare keys and a quotation mark of its own, as in Gemma 4."""
+
+    def _arguments(self, body: str) -> dict[str, Any]:
+        quote = self.example.partition("key_a:")[2].partition("text_a")[0]
+        pieces = [
+            json.dumps(piece) if index % 2 else re.sub(r"([\w-]+)\s*:", r'"\1":', piece)
+            for index, piece in enumerate(body.split(quote))
+        ]
+        return super()._arguments("".join(pieces))
+
+
 class TaggedCalls(NamedCalls):
-    """Each key and value between marks of its own, as in Qwen 3.5, GLM and Gemma 4."""
+    """Each key and value between marks of its own, as in Qwen 3.5 and GLM."""
 
     def __init__(self, with_numbers: str, example: str) -> None:
         super().__init__(example)
@@ -68,14 +80,17 @@ class TaggedCalls(NamedCalls):
 
 
 class PythonCalls(JsonCalls):
-    """name(key="value") inside a tag, as in OLMo and LFM2. It is parsed, and never run."""
+    """name(key="value") in a tag or a list, as in OLMo and LFM2. It is parsed, and never run."""
 
     def _find(self, text: str) -> list[ToolCall]:
-        start, end = re.findall("<[^<>]+>", self.example)[:2]
+        if tags := re.findall("<[^<>]+>", self.example)[:2]:
+            blocks = [block.partition(tags[-1])[0] for block in text.split(tags[0])[1:]]
+        else:
+            blocks = re.findall(r"(?ms)^\s*(\[\w+\(.*\)\])", text)
         calls = []
-        for block in text.split(start)[1:]:
+        for block in blocks:
             with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-                for node in ast.walk(ast.parse(block.partition(end)[0].strip())):
+                for node in ast.walk(ast.parse(block.strip())):
                     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
                         arguments = {str(k.arg): _literal(k.value) for k in node.keywords}
                         calls.append(ToolCall(node.func.id, arguments))
@@ -87,8 +102,9 @@ DEFAULT = JsonCalls(f"<tool_call>\n{json.dumps({'name': NAME, 'arguments': TEXTS
 
 def learn_format(example: str, with_numbers: str) -> JsonCalls | None:
     """The first reader that reads back what the template wrote for TEXTS."""
-    for kind in (JsonCalls, NamedCalls, PythonCalls, partial(TaggedCalls, with_numbers)):
-        with suppress(ValueError):
+    tagged = partial(TaggedCalls, with_numbers)
+    for kind in (JsonCalls, NamedCalls, BareKeyCalls, PythonCalls, tagged):
+        with suppress(ValueError, IndexError):
             reader = kind(example)
             if reader.read(example, []) == [(NAME, TEXTS)]:
                 return reader
@@ -121,6 +137,7 @@ def _typed(call: ToolCall, tools: Tools) -> ToolCall:
     arguments = dict(call.arguments)
     for key, value in call.arguments.items():
         if isinstance(value, str) and "string" not in properties.get(key, {}).get("type", "string"):
-            with suppress(ValueError, RecursionError):
-                arguments[key] = json.loads({"True": "true", "False": "false"}.get(value, value))
+            for read in (ast.literal_eval, json.loads):  # templates print either
+                with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                    arguments[key] = read(value.strip())
     return ToolCall(call.name, arguments)

@@ -31,7 +31,8 @@ class Chat:
         self._images = ImageReader(config, model_dir) if config.sees_images else None
 
         # Some tokenizers don't flag their role tokens as special, so look in the template too.
-        shown = template.two_turns + (self._images.placeholder if self._images else "")
+        self._placeholder = self._images.placeholder if self._images else ""
+        shown = template.all_roles + self._placeholder
         self._control = {
             id: token.content
             for id, token in self._tokenizer.added_tokens_decoder.items()
@@ -57,7 +58,7 @@ class Chat:
 
     def extend(self, prompt: Ids, reply: Reply, messages: list[Message], tools: Tools) -> Ids:
         """A prompt, its reply, then whatever follows the last REPLY in `messages`."""
-        return prompt + reply.ids + self._ends.unsaid(self.open(messages, tools), reply.ids[-1])
+        return prompt + reply.ids + self._ends.unsaid(self.open(messages, tools), reply)
 
     def read(self, reply: Reply, tools: Tools) -> Action:
         action = Action(self._text(reply, special=False))
@@ -67,8 +68,10 @@ class Chat:
 
     def as_message(self, reply: Reply, action: Action) -> Message:
         """A reply as text, for rendering afresh. The control tokens that it sampled stay such."""
-        message = self._template.reply(self._text(reply, special=True), action.tool_calls)
-        return message | {"sampled": [self._control[id] for id in reply.ids if id in self._control]}
+        text = self._text(reply, special=True).removesuffix(self._ends.before_end)
+        sampled = {self._control[id] for id in reply.ids if id in self._control}
+        message = self._template.reply(text, action.tool_calls)
+        return message | {"sampled": sorted(sampled - {self._placeholder})}
 
     def as_reply(self, text: str) -> Reply:
         """What the model would have sampled to say `text`."""

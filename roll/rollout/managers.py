@@ -9,7 +9,7 @@ from roll.errors import ProtocolError
 from roll.records import Ids, Message, Reply
 from roll.rollout.chat import Chat
 from roll.rollout.server_chat import ServerChat
-from roll.rollout.template import MARKER, REPLY, with_opening
+from roll.rollout.template import MARKER, REPLY, joined, with_opening
 
 
 class Exchange(NamedTuple):
@@ -122,8 +122,8 @@ class StepManager(TrajManager):
 def _listed(content: Content) -> str | list[Message]:
     if isinstance(content, str):
         return content
-    kinds = ["text" if isinstance(part, str) else "image" for part in content]
-    return [{"type": kind, kind: part} for kind, part in zip(kinds, content, strict=True) if part]
+    given = filter(None, content)
+    return joined(*(p if isinstance(p, str) else [{"type": "image", "image": p}] for p in given))
 
 
 MANAGERS = {"traj": TrajManager, "step": StepManager, "vl_traj": VlTrajManager}

@@ -17,10 +17,15 @@ from roll.rollout.call_format import DEFAULT, NAME, NUMBERS, TEXTS, learn_format
 MARKER = "\ufdd0reply\ufdd0"  # with a Unicode noncharacter, which real text doesn't hold
 REPLY: Message = {"role": "assistant", "content": MARKER}
 
-_CALL_ID = "call00000"  # Mistral's templates want nine letters and digits
+_call_id = "call{:05d}".format  # Mistral's templates want nine letters and digits
 _FIRST: Message = {"role": "user", "content": "probe_first"}
 _NEXT: Message = {"role": "user", "content": "probe_next"}
-_RESULT: Message = {"role": "tool", "name": NAME, "content": "probe_result"}
+_RESULT: Message = {
+    "role": "tool",
+    "name": NAME,
+    "content": "probe_result",
+    "tool_call_id": _call_id(0),
+}
 _KEYS = {key: {"type": "string", "description": key} for key in TEXTS}
 _SCHEMA = {"type": "object", "properties": _KEYS, "required": list(_KEYS)}
 _TOOLS = [
@@ -36,6 +41,7 @@ class Template:
             nearest = suggest(name, words).partition("Choose from")[0]
             raise ConfigError(f"its chat template reads no model.template_args.{name}. {nearest}")
 
+        self._takes_reasoning = "reasoning_content" in words
         self._wants_parts = self._wants_json = False
         self._wants_parts = MARKER not in self._probe([_FIRST, REPLY, _NEXT])
         self.two_turns = self._apply([_FIRST, REPLY, _NEXT], [], prompt=False)
@@ -45,13 +51,22 @@ class Template:
         # What follows a reply when it is the last message, and when it isn't.
         before, _, self.closing = one_turn.partition(MARKER)
         self.seam = self.two_turns.partition(MARKER)[2].partition(_NEXT["content"])[0]
+        self.always_prompts = self._probe([_FIRST]) == self._probe([_FIRST], prompt=False)
         self.lead_in = _beyond(self._probe([_FIRST]), before)  # such as gpt-oss's channel
 
         system = self._probe([{"role": "system", "content": "probe_system"}, _FIRST, REPLY, _NEXT])
         self._keeps_system = "probe_system" in system.partition(MARKER)[0]
         self._lists_tools = NAME in self._probe([_FIRST], _TOOLS)
-        self._shows_results = _RESULT["content"] in self._probe([_FIRST, REPLY, _RESULT])
+        self._shows_results = self._shows(_RESULT)
+        self._shows_late_system = self._shows({"role": "system", "content": "probe_system"})
+        self.all_roles = self.two_turns + system + self._probe([_FIRST, REPLY, _RESULT])
         self._probe_calls()
+
+    def _shows(self, message: Message) -> bool:
+        """After a reply, and not as one: some take every role that they don't know for that."""
+        as_reply = self._probe([_FIRST, REPLY, message | {"role": "assistant"}])
+        text = self._probe([_FIRST, REPLY, message])
+        return message["content"] in text.partition(MARKER)[2] and text != as_reply
 
     def _probe_calls(self) -> None:
         def written(arguments: dict[str, Any], count: int = 1) -> str:
@@ -71,7 +86,7 @@ class Template:
         self.call_closing = self._probe(asked, _TOOLS, prompt=False).partition(MARKER)[2]
 
     def render(self, messages: list[Message], tools: Tools) -> str:
-        messages = self._fit_results(messages)
+        messages = self._fit_roles(messages)
         if tools and not (self._lists_tools and self.calls is not DEFAULT):
             messages = _add_to_system(messages, self._explain(tools))
         if not self._keeps_system and messages[1:] and messages[0]["role"] == "system":
@@ -81,33 +96,50 @@ class Template:
 
     def reply(self, text: str, calls: list[ToolCall]) -> Message:
         """A past reply as the template expects to get it."""
+        more = {}
+        if self._takes_reasoning and "</think>" in text:
+            thought, _, answer = text.rpartition("</think>")
+            more["reasoning_content"], text = thought.split("<think>")[-1].strip(), answer.lstrip()
         if calls and self.call_seam:
-            prose = self.calls.prose(text)
-            return self._calling(self._without_lead_in(prose, ""), calls[: self._most_calls])
-        return {"role": "assistant", "content": self._without_lead_in(text, text)}
+            prose = self._without_lead_in(self.calls.prose(text), "")
+            return self._calling(prose, calls[: self._most_calls]) | more
+        message = REPLY | {"content": self._without_lead_in(text, text)} | more
+        # Some refuse an empty reply, or reasoning that was cut off. That must not end the episode.
+        return message if self._probe([_FIRST, message, _NEXT]) else REPLY | {"content": " "}
 
     def _without_lead_in(self, text: str, otherwise: str) -> str:
         """A template that opens the answer itself takes none of what came before it."""
         if not self.lead_in.strip() or "</think>" in self.lead_in:
-            return text
+            return text.removeprefix(self.lead_in)
         _, found, answer = text.rpartition(self.lead_in)
         return answer if found else otherwise
 
-    def _fit_results(self, messages: list[Message]) -> list[Message]:
+    def _fit_roles(self, messages: list[Message]) -> list[Message]:
         """Some templates show a tool's message only after a call, and some never."""
         fitted: list[Message] = []
-        for from_tool, run in groupby(messages, lambda message: message["role"] == "tool"):
-            results = list(run)
-            if from_tool:
-                results = [{"name": "tool", "tool_call_id": _CALL_ID} | each for each in results]
+        folded = False
+        for role, same in groupby(messages, lambda message: message["role"]):
+            run, fold = (
+                list(same),
+                role == "system" and bool(fitted) and not self._shows_late_system,
+            )
+            if role == "tool":
+                run = [{"name": "tool", "tool_call_id": _call_id(n)} | m for n, m in enumerate(run)]
                 if self.call_seam and fitted[-1:] == [REPLY]:
-                    fitted[-1] = self._calling(
-                        "", [ToolCall(results[0]["name"], {"key_a": MARKER})]
-                    )
+                    *first, last = [result["name"] for result in run[: self._most_calls]]
+                    calls = [ToolCall(name, {}) for name in first]
+                    fitted[-1] = self._calling("", [*calls, ToolCall(last, {"key_a": MARKER})])
                 elif not self._shows_results and not (fitted and "tool_calls" in fitted[-1]):
-                    texts = (f"<tool_response>\n{r['content']}\n</tool_response>" for r in results)
-                    results = [{"role": "user", "content": "\n".join(texts)}]
-            fitted += results
+                    tagged = (
+                        joined("<tool_response>\n", m["content"], "\n</tool_response>") for m in run
+                    )
+                    run, fold = [{"content": content} for content in tagged], True
+            folded |= fold
+            for message in ({"role": "user", "content": m["content"]} if fold else m for m in run):
+                if folded and fitted and fitted[-1]["role"] == message["role"] == "user":
+                    content = joined(fitted.pop()["content"], "\n", message["content"])
+                    message = message | {"content": content}  # many want the roles to alternate
+                fitted.append(message)
         return fitted
 
     def _explain(self, tools: Tools) -> str:
@@ -121,7 +153,9 @@ class Template:
             {"name": n, "arguments": json.dumps(a, ensure_ascii=False) if self._wants_json else a}
             for n, a in calls
         ]
-        listed = [{"id": _CALL_ID, "type": "function", "function": each} for each in functions]
+        listed = [
+            {"id": _call_id(n), "type": "function", "function": f} for n, f in enumerate(functions)
+        ]
         return {"role": "assistant", "content": content, "tool_calls": listed}
 
     def _probe(
@@ -149,11 +183,18 @@ def as_parts(content: str | list[Message]) -> list[Message]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def joined(*contents: str | list[Message]) -> str | list[Message]:
+    """With no two texts in a row, since some templates trim each."""
+    parts: list[Message] = []
+    for part in (part for content in contents for part in as_parts(content)):
+        if parts and part["type"] == parts[-1]["type"] == "text":
+            part = part | {"text": parts.pop()["text"] + part["text"]}
+        parts.append(part)
+    return parts[0]["text"] if [part["type"] for part in parts] == ["text"] else parts
+
+
 def with_opening(message: Message, opening: str) -> Message:
-    content = message["content"]
-    if isinstance(content, str):
-        return message | {"content": f"{opening}\n\n{content}"}
-    return message | {"content": [*as_parts(f"{opening}\n\n"), *content]}
+    return message | {"content": joined(f"{opening}\n\n", message["content"])}
 
 
 @cache

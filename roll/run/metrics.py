@@ -33,6 +33,12 @@ def _summarise(prefix: str, episodes: list[Episode]) -> Metrics:
     played = [episode for episode in episodes if not episode.failed]
     names = sorted({name for episode in played for name in episode.metrics})
     metrics = {name: fmean(e.metrics[name] for e in played if name in e.metrics) for name in names}
+    if "success" in metrics:  # an episode with no turn had no chance to report its failure
+        able = {e.task.slot.env for e in played if "success" in e.metrics}
+        rated = [
+            e for e in played if "success" in e.metrics or (not e.turns and e.task.slot.env in able)
+        ]
+        metrics["success"] = fmean(episode.metrics.get("success", 0.0) for episode in rated)
     if played:
         metrics["reward"] = fmean(episode.reward for episode in played)
         metrics["turns"] = fmean(len(episode.turns) for episode in played)
@@ -48,11 +54,14 @@ def report_failures(episodes: list[Episode], max_error_rate: float) -> None:
     causes = [str(episode.error).strip().splitlines()[-1] for episode in failed]
     for number, (episode, cause) in enumerate(zip(failed, causes, strict=True)):
         task = episode.task
-        where = f"turn {len(episode.turns)}" if episode.turns else "reset"
+        where = f"turn {len(episode.turns)}" if episode.turns else "before turn 1"
         text = f"{task.id} failed (env {task.slot.env}, seed {task.seed}, {where})"
         # One traceback for each cause keeps a batch of equal failures readable.
         detail = f"\n{episode.error}" if causes.index(cause) == number else f" {cause}"
         log.warning("%s:%s", text, detail)
+    if unplayed := [e for e in episodes if e.end == "max_context" and not e.turns]:
+        cause = unplayed[0].error or "See rollout.max_context"
+        log.warning("%d episodes had no room for a first reply. %s", len(unplayed), cause)
     if failed and len(failed) > max_error_rate * len(episodes):
         raise RunError(
             f"{len(failed)} of {len(episodes)} episodes failed, more than rollout.max_error_rate "

@@ -10,7 +10,7 @@ import openai
 
 from roll.config.schema import Config
 from roll.outbox import Outbox
-from roll.records import Message, NoReply, Reply, Request, Slot
+from roll.records import Message, NoReply, Reply, Request, Slot, cut_at_stop
 
 _CONTEXT_FULL = re.compile(r"context[ _](length|size|window)|max_model_len", re.IGNORECASE)
 
@@ -79,11 +79,13 @@ class OpenAISampler:
 def _reply(choice: Any, stops: tuple[str, ...]) -> Reply:
     """Stop strings are applied here, since a server would leave them out of the text."""
     text = choice.message.content or ""
-    ends = [text.index(stop) + len(stop) for stop in stops if stop in text]
-    message = {"role": "assistant", "content": text[: min(ends, default=None)]}
+    message = {"role": "assistant", "content": cut_at_stop(text, stops)}
     if choice.message.tool_calls:
-        message["tool_calls"] = [call.to_dict() for call in choice.message.tool_calls]
-    cut = choice.finish_reason == "length" and not ends
+        message["tool_calls"] = [
+            {"id": f"call{n:05d}"} | call.to_dict()
+            for n, call in enumerate(choice.message.tool_calls)
+        ]
+    cut = choice.finish_reason == "length" and not any(stop in text for stop in stops)
     return Reply(
         ids=(), logprobs=(), finish="length" if cut else "stop", version=0, message=message
     )

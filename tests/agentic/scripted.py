@@ -29,7 +29,7 @@ def play(
         while isinstance(result := (await worker.exchange({slot: item}, True))[slot], Request):
             requests.append(result)
             ids = tuple(replies[len(requests) - 1])
-            finish = "stop" if ids[-1] in requests[-1].stop_ids else "length"
+            finish = "stop" if ids[-1] in result.stop_ids or result.stop_strings else "length"
             item = Reply(ids=ids, logprobs=(-1.0,) * len(ids), finish=finish, version=0)
         return result
 

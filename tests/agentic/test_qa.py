@@ -199,7 +199,7 @@ def test_a_file_is_read_once_until_it_changes(load, monkeypatch):
 def test_the_held_out_share_ignores_order_and_duplicates(load):
     train = load(numbered(range(50)), holdout=0.1).questions()
     other = numbered([*range(49, -1, -1), *range(25)])
-    held = load(other, "other.csv", holdout=0.1, **qa.QA.EVAL_ARGS).questions()
+    held = load(other, "other.csv", holdout=0.1, part="eval").questions()
     assert (len(train), len(held), len(train | held)) == (45, 5, 50)
 
 
@@ -316,3 +316,20 @@ def test_what_a_tool_answers(load, reply, text):
 def test_quitting_pdb_in_a_tool_ends_the_run(load):
     with pytest.raises(BdbQuit):
         load(tools=["qa_mine:leave"]).step(call("leave"))
+
+
+def test_joined_files_and_decimal_commas_with_units(load):
+    text = 'question;answer;\nA?;3,50 €\n\ufeff"Question";Answer\nB?;2,5 kg\nC?;1,5E+03\n'
+    env = load(text)
+    assert env.questions() == {"A?", "B?", "C?"}
+    for seed, reply in enumerate(["3.5", "2.5", "1500"]):
+        env.reset(seed)
+        assert env.step(reply)[1] == 1
+    with pytest.raises(ConfigError, match="has 3 cells"):
+        load("question,answer,\nWhat is 1,000+1?,1001\n", "other.csv")
+
+
+def test_only_the_last_box_after_the_thinking_counts():
+    assert scoring.score_math(r"First \boxed{17}. That is wrong, so \boxed{18}", "18 Eggs") == 1
+    assert scoring.score_math(r"\boxed{18}, or rather \boxed{17}", "18") == 0
+    assert scoring.score_math("<think>It could be 18", "18") == 0

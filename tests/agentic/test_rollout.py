@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -96,7 +97,7 @@ def test_random_actions_need_no_weights_and_repeat(evaluate, no_weights):
 
 
 def test_random_actions_need_the_envs_method(evaluate):
-    with pytest.raises(roll.RunError, match=r"needs toy_envs:Chatter\.sample_random_action"):
+    with pytest.raises(roll.ConfigError, match=r"needs toy_envs:Chatter\.sample_random_action"):
         evaluate(sampler={"backend": "random"})
 
 
@@ -155,13 +156,17 @@ def test_a_server_gets_images(evaluate, server):
     assert np.array_equal(Image.open(BytesIO(base64.b64decode(url.split(",")[1]))), noise(0))
 
 
-def test_a_server_calls_tools(evaluate, server, tmp_path):
+@pytest.mark.parametrize("named", [{"id": "c7"}, {}])
+def test_a_server_calls_tools(evaluate, server, tmp_path, named):
     def answer(body):
         if (last := body["messages"][-1])["role"] == "tool":
-            return {"content": f"It is {last['content']}." * (last["tool_call_id"] == "c7")}
+            return {
+                "content": f"It is {last['content']}."
+                * (last["tool_call_id"] == named.get("id", "call00000"))
+            }
         name = body["tools"][0]["function"]["name"]
         call = {"name": name, "arguments": json.dumps({"expression": last["content"]})}
-        return {"content": None, "tool_calls": [{"id": "c7", "type": "function", "function": call}]}
+        return {"content": None, "tool_calls": [named | {"type": "function", "function": call}]}
 
     server.answer = answer
     (file := tmp_path / "sums.csv").write_text("question,answer\n17*23,391\n2^10,1024\n")
@@ -219,3 +224,16 @@ def test_the_end_of_input_stops_the_game(llama, monkeypatch):
     monkeypatch.setattr(sys, "stdin", StringIO("Down\n"))
     with pytest.raises(KeyboardInterrupt):
         play(make_config(llama, LAKE), None, 0)
+
+
+def test_a_question_that_does_not_fit_counts_as_failed(evaluate, tmp_path, capsys):
+    (file := tmp_path / "long.csv").write_text(f"question,answer\n{'x' * 300},1\nOne?,1\n")
+    env = {"type": "qa", "args": {"path": str(file), "scorer": "exact"}, "eval_episodes": 2}
+    evaluate(env, sampler={"backend": "random"}, rollout={"max_context": 128})
+    printed = capsys.readouterr().out
+    assert "success 50%" in printed and "1 episodes had no room for a first reply" in printed
+
+
+def test_a_dict_is_a_config_in_a_new_process():
+    given = {"model": {"path": "any"}, "envs": {"a": {"type": "sokoban"}}}
+    subprocess.run([sys.executable, "-c", f"import roll; roll.load_config({given})"], check=True)

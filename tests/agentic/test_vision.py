@@ -154,6 +154,13 @@ def test_a_vision_model_also_trains_on_text_alone(train, seer, family):
     assert read_metrics(run)[2]["policy/logprob_gap"] < 1e-4
 
 
+def test_texts_beside_an_image_keep_their_lines(seer):
+    [prompt] = prompts(seer("idefics3"), ["Row", "column", noise(0)])
+    assert "Row\ncolumn" in AutoTokenizer.from_pretrained(seer("idefics3")).decode(
+        plain_ids(prompt)
+    )
+
+
 def test_a_placeholder_in_the_text_stays_text(seer):
     [prompt] = prompts(seer("idefics3"), ["<image><global-img>", noise(0)])
     assert len(pictures_in(prompt)) == 1

@@ -3,7 +3,7 @@
 import random
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from roll.envs.calls import read_calls
 from roll.envs.protocol import Observation
@@ -17,8 +17,6 @@ Rows = list[tuple[str, ...]]
 
 
 class QA:
-    EVAL_ARGS: ClassVar[dict[str, Any]] = {"part": "eval"}
-
     def __init__(
         self,
         path: str | Path,

@@ -16,7 +16,9 @@ _NUMBER = r"[-+]?\$?\d[\d,]*(?:\.\d+)?"
 _DELIMITED = re.compile(r"\$.*\$|\\[(\[]", re.S)
 _FORMULA = re.compile(r"[a-zA-Z](?!:)|\\|^[(\[]|^[^=]*\d, ")
 _DATE_OR_TIME = re.compile(r"\d+([-/.])\d+\1\d+|\d:\d\d\b")
-_WITH_UNIT = rf"({_NUMBER})(?: (?!hundred|thousand|\w+illion|and\b)[a-z]{{3,}})+"
+_WITH_UNIT = (
+    rf"(?i)({_NUMBER})(?: (?!hundred|thousand|\w+illion|and\b)(?:[a-z]{{3,}}|[ckm][glm]|[€£]))+"
+)
 
 
 def find_scorer(name: str) -> Callable[[str, str], float]:
@@ -47,6 +49,8 @@ def score_exact(reply: str, answer: str) -> float:
 
 def score_math(reply: str, answer: str) -> float:
     reply, gold = _stated(_after_thinking(reply)), _gold(answer)
+    if reply.count("\\boxed") > 1 and not re.search(r",|\\boxed", gold):  # it corrected itself
+        reply = reply[reply.rindex("\\boxed") :]
     if _loose(reply) == _loose(gold) != "":
         return 1.0
     if _is_text(gold):  # math-verify reads a word as a product, so Paris would equal Pairs
@@ -64,7 +68,8 @@ def score_math(reply: str, answer: str) -> float:
 
 
 def _after_thinking(reply: str) -> str:
-    return reply.rpartition("</think>")[2]
+    """A reply that was cut off while thinking has no answer."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def _after_hashes(text: str) -> str:
@@ -114,7 +119,7 @@ def _ends_with(reply: str, gold: str) -> bool:
 
 def _latex(text: str) -> str:
     text = re.sub(r"\\?[$€£]", "", " ".join(text.split()).rstrip("."))
-    return "$" + re.sub(r"(?<=\d)[eE]\+?(-?\d+)$", r" \\times 10^{\1}", text) + "$"
+    return "$" + re.sub(r"(?<=\d)[eE]\+?(-?)0*(\d+)$", r" \\times 10^{\1\2}", text) + "$"
 
 
 def _tidy(text: str) -> str:

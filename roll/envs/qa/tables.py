@@ -22,6 +22,7 @@ _FILES = (*_SEPARATED, *_JSON, ".parquet")
 _COMMA = re.compile(r"[-+]?(\d+,\d+|[1-9]\d{0,2}((\.\d{3})+(,\d+)?|(\s\d{3})+,\d+))")
 _POINT = re.compile(r"[-+]?(\d+\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d+)?)")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_MEASURE = re.compile(r"([-+]?\d[\d.,\s]*\d)([eE][-+]?\d+|\s?[%€$£]|\s[^\W\d]+)")
 
 
 def read_table(
@@ -94,7 +95,7 @@ def _text(cell: Any) -> str:
 
 
 def _key(name: str) -> str:
-    return name.strip().casefold()
+    return name.replace("\ufeff", "").strip().strip('"').casefold()
 
 
 def _named(names: Iterable[str], columns: Sequence[str]) -> list[str]:
@@ -147,6 +148,8 @@ def _record(where: str, record: Any, columns: Sequence[str]) -> Row:
 
 def _separated(text: str, columns: Sequence[str]) -> list[Row]:
     delimiter, header_line, header = _header(text, columns)
+    while header and not header[-1].strip():  # or it would take in a cell split by mistake
+        header.pop()
     places = [header.index(name) for name in _named(header, columns)]
     rows: list[Row] = []
     for where, cells in _lines(text, delimiter, header_line):
@@ -155,8 +158,9 @@ def _separated(text: str, columns: Sequence[str]) -> list[Row]:
                 f"{where} has {len(cells)} cells and the header has {len(header)}; "
                 f"put double quotes around a cell that holds {delimiter!r}"
             )
-        if cells != header:  # joined files repeat it
-            rows.append((where, [cells[at].strip() if at < len(cells) else "" for at in places]))
+        row = [cells[at].strip() if at < len(cells) else "" for at in places]
+        if [*map(_key, row)] != [*map(_key, columns)]:  # joined files repeat the header
+            rows.append((where, row))
     _settle_decimals(rows, delimiter)
     return rows
 
@@ -197,17 +201,20 @@ def _lines(text: str, delimiter: str, skip: int) -> Iterator[Row]:
 
 def _settle_decimals(rows: list[Row], delimiter: str) -> None:
     """Semicolons suggest a decimal comma. The column's other numbers say what 1,500 is."""
-    sure = [cells[-1] for _, cells in rows if not _EITHER.fullmatch(cells[-1])]
+    found = [_MEASURE.fullmatch(cells[-1]) if delimiter == ";" else None for _, cells in rows]
+    split = [
+        f.groups() if f else (cells[-1], "") for f, (_, cells) in zip(found, rows, strict=True)
+    ]
+    sure = [value for value, _ in split if not _EITHER.fullmatch(value)]
     commas, points = any(map(_COMMA.fullmatch, sure)), any(map(_POINT.fullmatch, sure))
-    for where, cells in rows:
-        value = cells[-1]
+    for (where, cells), (value, unit) in zip(rows, split, strict=True):
         if delimiter == ";" and commas == points and _EITHER.fullmatch(value):
             whole, decimal = re.sub("[.,]", "", value), value.replace(",", ".")
             raise ConfigError(f"{where}: {value} is ambiguous; write {whole} or {decimal}0")
         if commas and _COMMA.fullmatch(value):
             number = re.sub(r"[.\s]", "", value).replace(",", ".")
             if delimiter == ";":
-                cells[-1] = number
+                cells[-1] = number + unit
             elif not _EITHER.fullmatch(value):
                 fix = f"write {number}, or {value.replace(',', ', ')} for a list"
                 raise ConfigError(f"{where}: {value} is ambiguous; {fix}")

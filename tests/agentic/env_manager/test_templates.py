@@ -106,6 +106,62 @@ def test_three_turns(tmp_path, name):
         tmp_path, texts[::2], [encode(tokenizer, text) for text in texts[1::2]], render="afresh"
     )
     assert dated(tokenizer.decode(afresh[1][2].prompt)) == render(tokenizer, talk(*texts[:5]))
+    assert "user" not in tokenizer.decode(end).lower().replace("<|user|>", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "meant"),
+    [
+        ("cohere2", "Up<|END_RESPONSE|><|END_OF_TURN_TOKEN|>", {"content": "Up"}),
+        ("llama3_1_v2", "Up<|eot_id|>", {"content": "Up"}),
+        ("smolvlm", " Up<end_of_utterance>", {"content": "Up"}),
+        ("qwen3_8", "HM\n</think>\n\nUp<|im_end|>", {"content": "Up", "reasoning_content": "HM"}),
+        ("gptoss", "<|channel|>analysis<|message|>Let me th", {"content": " "}),
+        ("mistral_large_4", "<eos>", {"content": " "}),
+    ],
+)
+def test_a_reply_as_the_model_writes_it_is_rendered_afresh(tmp_path, name, reply, meant):
+    tokenizer = saved(tmp_path, name)
+    _, requests = play(tmp_path, ["x", "y"], [encode(tokenizer, reply)] * 2, render="afresh")
+    first, answer, second = talk("x", "", "y")
+    expected = render(tokenizer, [first, answer | meant, second])
+    assert undated(tokenizer.decode(requests[1].prompt)) == undated(expected)
+
+
+def test_a_template_that_ends_turns_in_plain_text_and_knows_two_roles(tmp_path):
+    source = (
+        "{% for m in messages %}{{ '|Q:' if m.role == 'user' else '|A:' }}{{ m.content }}"
+        "{% endfor %}{% if add_generation_prompt %}|A:{% endif %}"
+    )
+    tokenizer = saved(tmp_path, source)
+    later = [{"role": "system", "content": "NOTE"}, *RESULT, *talk("y")]
+    replies = [encode(tokenizer, "Up|Q:")] * 2
+    _, requests = play(tmp_path, ["x", later], replies, stop="|Q:")
+    result = "<tool_response>\nFOUND\n</tool_response>"
+    assert tokenizer.decode(requests[1].prompt) == f"|Q:x|A:Up|Q:NOTE\n{result}\ny|A:"
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_coder_v2"])
+@pytest.mark.parametrize("mode", ["append", "afresh"])
+def test_two_tools_with_nested_arguments(tmp_path, name, mode):
+    tokenizer = saved(tmp_path, name)
+    keys = {
+        "xs": {"type": "array", "description": "d"},
+        "o": {"type": "object", "description": "d"},
+    }
+    calls = {"add": {"xs": ["a: b", 2]}, "mul": {"o": {"j": 2, "k": [1]}}}
+    schema = {"description": "d", "parameters": SCHEMA | {"properties": keys, "required": []}}
+    tools = [{"type": "function", "function": {"name": tool} | schema} for tool in calls]
+    made = [{"id": n, "function": {"name": n, "arguments": given}} for n, given in calls.items()]
+    results = [{"role": "tool", "name": tool, "content": tool.upper()} for tool in calls]
+    messages = [*talk("ASKED"), {"role": "assistant", "content": "", "tool_calls": made}]
+    messages += [result | {"tool_call_id": result["name"]} for result in results]
+    whole = render(tokenizer, messages, tools=tools).partition("ASKED")[2]
+    stops = play(tmp_path, ["x"], [(70,)])[1][0].stop_ids
+    call = ending(tokenizer, re.split("assistant\n|model\n", whole, maxsplit=1)[1], stops)
+    _, requests = play(tmp_path, ["ASKED", results], [call, (70,)], tools=tools, render=mode)
+    assert Script.actions[-2].tool_calls == list(calls.items())
+    assert tokenizer.decode(requests[1].prompt).endswith(whole[whole.index("ADD") - 30 :])
 
 
 def own_call(tokenizer):

@@ -3,7 +3,7 @@
     pip install -r requirements_em_local_debug.txt
     python tests/agentic/env_manager/test_traj_env_manager.py
 
-For your own env, copy this file and set type="module:Class". It all runs in this process, so
+For your own env, copy `play` and call it with type="module:Class". It all runs in this process, so
 breakpoint() works in the env. Replies come from its sample_random_action(), so only the tokenizer
 is downloaded; with backend="torch", the model replies.
 """
