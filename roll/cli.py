@@ -1,10 +1,13 @@
 """The `roll` command."""
 
 import argparse
+import re
+import shlex
 import signal
 import sys
 import traceback
 from bdb import BdbQuit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from roll.errors import ConfigError, RunError
 
 _COMMANDS = {
     "train": ("train a model in one or more envs", "ppo seed=1 trainer.lr=1e-5 '~cluster'"),
+    "sweep": ("train once for each setting of the config's sweep section", "sweep_lr"),
     "rollout": ("play the evaluation episodes once, with no trainer", "ppo sampler.backend=random"),
     "play": ("play an env yourself, and see what the model would see", "sokoban --seed 3"),
 }
@@ -63,7 +67,7 @@ def _guarded(args: argparse.Namespace) -> int:
 
     # A scheduler's SIGTERM gets the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    redact, trains = Redactor({}), args.command == "train"
+    redact, trains = Redactor({}), args.command in ("train", "sweep")
     try:
         # With no steps, a config needn't be one that can train.
         config = roll.load_config(args.config_name, args.overrides + ["max_steps=0"] * (not trains))
@@ -72,9 +76,9 @@ def _guarded(args: argparse.Namespace) -> int:
     except (ConfigError, RunError) as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
-    except (KeyboardInterrupt, BdbQuit):
-        lost = " before the last step, so no model was saved" * trains
-        print(f"Stopped{lost}.", file=sys.stderr)
+    except (KeyboardInterrupt, BdbQuit) as stop:
+        lost = " The steps since the last checkpoint will be trained again." * trains
+        print(redact(str(stop)) or f"Stopped.{lost}", file=sys.stderr)
         return 1
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr)
@@ -82,9 +86,24 @@ def _guarded(args: argparse.Namespace) -> int:
     return 0
 
 
+def _again(args: argparse.Namespace, folder: str) -> str:
+    """The command that continues in this folder."""
+    if not re.fullmatch(r"[\w/.:-]+", folder, re.ASCII):
+        folder = "'{}'".format(folder.replace("'", "\\'").replace("${", "\\${"))  # for Hydra
+    kept = [word for word in args.overrides if not word.lstrip("+").startswith("output_dir=")]
+    words = ["roll", args.command, "--config-name", str(args.config_name), *kept]
+    return f"run: {shlex.join([*words, f'output_dir={folder}'])}"
+
+
 def _run(args: argparse.Namespace, config: Any) -> None:
     if args.command == "train":
-        roll.train(config)
+        from roll.launch import Launch
+
+        Launch(config, command=partial(_again, args)).run()
+    elif args.command == "sweep":
+        from roll.sweep import sweep
+
+        sweep(config, args.config_name, args.overrides, partial(_again, args))
     elif args.command == "rollout":
         [first, *_] = roll.read_episodes(roll.evaluate(config), 0, "eval")
         print(f"\nThe first episode:\n{roll.transcript(config, first)}")

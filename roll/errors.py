@@ -12,6 +12,14 @@ class RunError(RuntimeError):
     """A run started and can't go on. Exit status 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """The user asked the run to stop, and it has saved. Exit status 1."""
+
+
+class WorkerDied(RunError):
+    """A part's process is gone."""
+
+
 class ProtocolError(Exception):
     """An env returned something that the protocol doesn't allow. It ends one episode."""
 

@@ -4,24 +4,34 @@ import asyncio
 import gc
 import logging
 import os
-from contextlib import ExitStack, closing
-from pathlib import Path
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 from roll.cluster.environment import environment, unless_set
+from roll.cluster.handles import watching
 from roll.cluster.places import find_places, open_cluster
 from roll.cluster.private_ray import HOMES
 from roll.config.schema import Config
+from roll.crew import Crew
 from roll.envs.checks import check_envs, warn_of_overlap
 from roll.envs.loops import outside_loop
-from roll.errors import ConfigError
+from roll.errors import ConfigError, Stopped
 from roll.model.files import fetch_model
 from roll.parts import Parts
 from roll.pipeline import Pipeline
 from roll.preflight import check_sampler, check_trainer, decide, fit_context, without_trainer
-from roll.rollout.collector import Collector
+from roll.run.checkpoints import Checkpoints
 from roll.run.display import Display
-from roll.run.folder import check_unused, create_run_folder, logging_to
-from roll.run.metrics import Trackers
+from roll.run.files import Files
+from roll.run.folder import as_first_decided, check_same, check_unused, saved_config, write_config
+from roll.run.lock import locked
+from roll.run.log import LogFile, logging_to
+from roll.run.metrics import Metrics
+from roll.run.trackers import Trackers, read_metrics
+from roll.saving import Saver
+from roll.stopping import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -36,76 +46,146 @@ _DEFAULT_ENVS = {
 
 
 def train(config: Config) -> str:
-    """Runs the training that `config` describes, and returns the run folder."""
-    if not config.sampler.has_weights:
-        raise ConfigError(
-            f"sampler.backend: {config.sampler.backend} can't be trained: its replies aren't "
-            "from the model's weights. Use it with `roll rollout`, or choose torch or vllm."
-        )
-    display = Display(config.max_steps)
-    folder = _run(config, display, trains=True)
-    display.finish(folder / "model")
-    return str(folder)
+    """Runs the training that `config` describes, or continues it, and returns the run folder."""
+    return Launch(config).run()
 
 
 def evaluate(config: Config) -> str:
     """Plays the evaluation episodes once, with no trainer, and returns the run folder."""
     if not any(env.eval_episodes for env in config.envs.values()):
         raise ConfigError("every env has eval_episodes: 0, so there is nothing to play")
-    return str(_run(config, Display(0), trains=False))
+    return Launch(config, trains=False).run()
 
 
-def _run(config: Config, display: Display, trains: bool) -> Path:
+def variables_of(config: Config) -> dict[str, str]:
+    """For every process of a run."""
     variables = unless_set(_DEFAULT_ENVS)
     if not config.placement.ray_address:  # a private Ray starts with another home
         variables |= {name: os.path.expanduser("~") for name in HOMES}
-    variables |= config.system_envs
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        enter(environment(variables))
-        enter(logging_to(display, config, "%(message)s"))
-        folder = check_unused(config)
-        check_envs(config.envs, config.sampler.backend == "random")
-        check_sampler(config)
-        if trains:
-            check_trainer(config)
-        if trains and config.eval.every:
+    return variables | config.system_envs
+
+
+def check(config: Config, trains: bool = True) -> str:
+    """Checks all that needs no worker. Returns the model's folder, unless a server has it."""
+    check_envs(config.envs, config.sampler.backend == "random")
+    if trains:
+        check_trainer(config)
+    check_sampler(config)
+    if config.sampler.backend == "openai":
+        return ""
+    return fetch_model(config.model.path, config.sampler.has_weights)
+
+
+@dataclass
+class Launch:
+    config: Config
+    trains: bool = True
+    command: Callable[[str], str] = "run again with output_dir={}".format  # to continue in a folder
+    # For a sweep's trial:
+    gpus: int | None = None  # if Ray is connected already
+    should_stop: Callable[[], bool] = bool
+    reporters: list[Callable[[int, Metrics], None]] = field(default_factory=list)
+
+    def run(self) -> str:
+        self._variables = variables_of(self.config)
+        self._display = Display(self.config.max_steps * self.trains)
+        with ExitStack() as self._stack:
+            enter = self._stack.enter_context
+            enter(environment(self._variables))
+            enter(logging_to(self._display, self.config, "%(message)s"))
+            self._files = Files(self.config.output_dir)
+            self._check_lock = enter(locked(self._files, self.config.checkpoint.lease))
+            model_dir, saved = self._prepare()
+            enter(outside_loop())  # a notebook has one running
+            self._runner = enter(asyncio.Runner(loop_factory=asyncio.new_event_loop))
+            parts = self._start(model_dir)
+            pipeline = self._open(parts, saved)  # only now, so that a failed start changes no file
+            if not self.trains:
+                self._runner.run(pipeline.only_evaluate())
+                return self._files.url
+            again = f"To continue, {self.command(self._files.url)}"
+            log.info("%s", again)
+            asked = threading.Event()
+            pipeline.should_stop = lambda: asked.is_set() or self.should_stop()
+            with stop_signals(asked.set):
+                step = self._runner.run(watching(parts.trainers, pipeline.run()))
+        if step < self.config.max_steps:
+            raise Stopped(f"Stopped, with step {step} saved. {again}")
+        self._display.finish(f"{self._files.url}/model")
+        return self._files.url
+
+    def _prepare(self) -> tuple[str, int | None]:
+        """Decides the config. Returns the model's folder, and the step to continue from."""
+        config, files, enter = self.config, self._files, self._stack.enter_context
+        if not self.trains:
+            check_unused(files)
+        if first := saved_config(files) if self.trains else None:
+            config = as_first_decided(config, first)
+        model_dir = check(config, self.trains)
+        saved = None
+        if first:
+            check_same(fit_context(config, model_dir), first, files)
+            saved = Checkpoints(files).last_whole()
+        _check_length(config, saved)
+        if self.trains and config.eval.every:
             warn_of_overlap(config.envs)
-        model_dir = ""  # a server has its own
-        if config.sampler.backend != "openai":
-            model_dir = fetch_model(config.model.path, config.sampler.has_weights)
-        if trains and config.checkpoint:
-            log.warning("checkpoint has no effect: this version saves only the final model")
-
-        gpus = enter(open_cluster(config, variables))
+        gpus = enter(open_cluster(config, self._variables)) if self.gpus is None else self.gpus
         config = decide(config, gpus)
-        config = fit_context(config, model_dir) if model_dir else config
-        placed = config if trains else without_trainer(config)
-        variables["DS_ACCELERATOR"] = config.device  # read on import, which transformers may cause
-        enter(environment(variables))
-        log.info("%s. The run folder is %s", _describe(placed), folder)
-        enter(outside_loop())  # a notebook has one running
-        runner = enter(asyncio.Runner(loop_factory=asyncio.new_event_loop))
-        parts = Parts(placed, runner.run(find_places(placed, variables)))
-        stack.callback(_stop, runner.get_loop(), parts)
-        runner.run(parts.build(model_dir, folder))
-        gc.freeze()  # else each full collection walks all that the driver has imported
-        stack.callback(gc.unfreeze)
+        self.config = fit_context(config, model_dir) if model_dir else config
+        self._variables["DS_ACCELERATOR"] = config.device  # transformers may import DeepSpeed
+        enter(environment(self._variables))
+        return model_dir, saved
 
-        create_run_folder(folder, config)  # only now, so that a failed start doesn't use it up
-        log_file = logging.FileHandler(folder / "log.txt", encoding="utf-8", errors="replace")
-        enter(logging_to(log_file, config, "%(asctime)s %(levelname)s %(message)s"))
-        trackers = enter(closing(Trackers(folder, config)))
-        pipeline = Pipeline(
+    def _start(self, model_dir: str) -> Parts:
+        placed = self.config if self.trains else without_trainer(self.config)
+        log.info("%s. The run folder is %s", _describe(placed), self._files.url)
+        places = find_places(placed, self._variables, in_trial=self.gpus is not None)
+        parts = Parts(placed, self._runner.run(places))
+        self._stack.callback(_stop, self._runner.get_loop(), parts)
+        self._runner.run(parts.build(model_dir, self._files.url))
+        gc.freeze()  # else each full collection walks all that the driver has imported
+        self._stack.callback(gc.unfreeze)
+        return parts
+
+    def _open(self, parts: Parts, saved: int | None) -> Pipeline:
+        config, files = self.config, self._files
+        write_config(files, config, self.trains)
+        Checkpoints(files).rewind(saved)
+        log_file = LogFile(files)
+        self._stack.enter_context(
+            logging_to(log_file, config, "%(asctime)s %(levelname)s %(message)s")
+        )
+        if saved is not None:
+            log.info("Continuing from step %d", saved)
+            self._display.resume(saved, read_metrics(files))
+        trackers = Trackers(files, config)
+        reporters = [trackers.write, self._display.show, lambda *_: log_file.publish()]
+        return Pipeline(
             config=config,
-            collector=Collector(config, parts.env_workers, parts.samplers),
-            samplers=parts.samplers,
+            crew=Crew(
+                config=config,
+                samplers=parts.samplers,
+                env_workers=parts.env_workers,
+                trainers=parts.trainers,
+                rebuild=parts.rebuild,
+            ),
             trainers=parts.trainers,
             store=parts.store,
-            reporters=[trackers.write, display.show],
+            saver=Saver(config=config, trainers=parts.trainers, store=parts.store),
+            reporters=reporters + self.reporters,
+            check_lock=self._check_lock,
+            saved=saved,
         )
-        runner.run(pipeline.run() if trains else pipeline.only_evaluate())
-    return folder
+
+
+def _check_length(config: Config, saved: int | None) -> None:
+    if saved and saved > config.max_steps:
+        raise ConfigError(
+            f"max_steps is {config.max_steps}, and the run is at step {saved} already"
+        )
+    length = config.trainer.schedule_steps
+    if config.trainer.schedule != "constant" and length and length < config.max_steps:
+        log.warning("trainer.schedule ends at step %d, so later steps have a rate of 0", length)
 
 
 def _describe(config: Config) -> str:

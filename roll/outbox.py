@@ -29,6 +29,12 @@ class Outbox(Generic[T]):
         others = [task for task in self._running if task is not asyncio.current_task()]
         return [task for task in others if task.cancel()]
 
+    async def clear(self) -> None:
+        """Stops the jobs, and forgets every result."""
+        await asyncio.gather(*self.cancel(), return_exceptions=True)
+        await asyncio.sleep(0)  # for the callbacks of those that had just ended
+        self._queue = asyncio.Queue()
+
     def put(self, slot: Slot, result: T | asyncio.Future[T]) -> None:
         """A finished task stands for its result, or raises its error in `take`."""
         self._queue.put_nowait((slot, result))

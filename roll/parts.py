@@ -1,7 +1,9 @@
 """Builds each part of a run in its place, and closes it."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,14 @@ class Parts:
         self._config = config
         self.trainers, self.samplers = places["trainer"], places["sampler"]
         self.env_workers, [self.store] = places["env"], places["store"]
+        self._builds: dict[Handle, Callable[[], Awaitable[None]]] = {}
 
-    async def build(self, model_dir: str, folder: Path) -> None:
+    async def build(self, model_dir: str, folder: str) -> None:
         config = self._config
         source = model_dir if Path(config.model.path).expanduser().is_dir() else config.model.path
 
         async def build(handle: Handle, part: str, *args: Any, weights: bool = True) -> None:
+            self._builds[handle] = partial(build, handle, part, *args, weights=weights)
             found = model_dir
             if model_dir and not handle.beside_driver:
                 found = await handle.apply("roll.model.files:fetch_model", source, weights)
@@ -58,6 +62,10 @@ class Parts:
             *(build(each, _ENV_WORKER, weights=False) for each in self.env_workers),
             self.store.build("roll.run.store:EpisodeStore", folder),
         )
+
+    async def rebuild(self, handle: Handle) -> None:
+        await handle.restart()
+        await self._builds[handle]()
 
     async def close(self) -> None:
         """Remote ranks, which may wait for each other, and stuck workers end with Ray."""

@@ -9,10 +9,12 @@ from roll.algo.advantages import critic_inputs, estimate
 from roll.algo.samples import to_samples
 from roll.cluster.handles import Handle, call_all, together
 from roll.config.schema import Config
+from roll.crew import Crew
 from roll.errors import RunError
 from roll.records import Episode, Split
-from roll.rollout.collector import Collector
 from roll.run.metrics import Metrics, report_failures, summarise, timed
+from roll.run.progress import Progress
+from roll.saving import Saver
 
 log = logging.getLogger(__name__)
 
@@ -20,32 +22,49 @@ log = logging.getLogger(__name__)
 @dataclass(kw_only=True)
 class Pipeline:
     config: Config
-    collector: Collector
-    samplers: list[Handle]
+    crew: Crew
     trainers: list[Handle]
     store: Handle
+    saver: Saver
     reporters: list[Callable[[int, Metrics], None]]
-    batches: dict[int, list[Episode]] = field(default_factory=dict)  # collected, not yet trained
+    check_lock: Callable[[], None]
+    should_stop: Callable[[], bool] = bool
+    saved: int | None = None  # the last checkpoint's step
+    progress: Progress = field(default_factory=Progress)
 
-    async def run(self) -> None:
-        await self.sync(version=0)
-        if self.config.debug:
+    async def run(self) -> int:
+        """Returns the last step that it trained."""
+        config, step = self.config, self.saved or 0
+        if self.saved is not None:
+            await self.crew.make_room()
+            self.progress = await self.saver.restore(step)
+        await self.crew.sync(version=step)
+        if config.debug:
             await self.warm_up()
-        self.report(0, await self.evaluate(0))
-        for step in range(1, self.config.max_steps + 1):
+        if self.saved is None:
+            self.report(0, await self.evaluate(0))
+        while step < config.max_steps and not self.should_stop():
+            step += 1
             self.report(step, await self.step(step) | await self.evaluate(step))
-        await self.export()
+            if config.checkpoint.every and step % config.checkpoint.every == 0:
+                await self.save(step)
+        if self.saved != step:
+            await self.save(step)
+        if step == config.max_steps:
+            await self.saver.export()
+        return step
 
     async def only_evaluate(self) -> None:
-        await call_all(self.samplers, "use_own_weights")
-        self.report(0, await self.record("eval", 0, await self.collector.collect("eval", 0)))
+        await self.crew.sync(version=0)
+        episodes = await self.crew.collect("eval", 0, self.progress)
+        self.report(0, await self.record("eval", 0, episodes))
 
     async def step(self, step: int) -> Metrics:
         metrics: Metrics = {"time/rollout": 0.0}
         with timed(metrics, "step"):
-            if step not in self.batches:
+            if step not in self.progress.batches:
                 await self.collect(step, metrics)
-            if not self.config.rollout.lag or step == self.config.max_steps:
+            if not self.config.rollout.lag:
                 await self.learn(step, metrics)
             elif self.config.takes_turns:
                 await self.collect(step + 1, metrics)
@@ -53,18 +72,17 @@ class Pipeline:
             else:
                 await together(self.collect(step + 1, metrics), self.learn(step, metrics))
             with timed(metrics, "sync"):
-                await self.sync(version=step)
+                await self.crew.sync(version=step)
         return metrics
 
     async def collect(self, step: int, metrics: Metrics) -> None:
         with timed(metrics, "rollout"):
-            self.batches[step] = await self.collector.collect("train", step)
+            self.progress.batches[step] = await self.crew.collect("train", step, self.progress)
 
     async def learn(self, step: int, metrics: Metrics) -> None:
         with timed(metrics, "train"):
-            if self.config.takes_turns:
-                await call_all(self.samplers, "sleep")  # the next sync wakes them
-            episodes = await self.estimate(self.batches.pop(step))
+            await self.crew.make_room()
+            episodes = await self.estimate(self.progress.batches.pop(step))
             metrics |= await self.record("train", step, episodes)
             metrics |= await self.update(step, episodes)
 
@@ -95,43 +113,35 @@ class Pipeline:
             log.warning("Step %d: the sampler's and trainer's log-probs differ by %.3g", step, gap)
         return metrics
 
-    async def sync(self, version: int) -> None:
-        """A transaction: a sampler serves nothing until it has every tensor of the version."""
-        await call_all(self.samplers, "begin_weights")
-        for index in range(await self.trainer("count_buckets")):
-            first, *others = self.trainers  # the others only lend their shards
-            bucket = await first.hold("bucket", index)
-            await together(
-                call_all(others, "bucket", index), call_all(self.samplers, "load_weights", bucket)
-            )
-        await call_all(self.samplers, "commit_weights", version)
-
-    async def export(self) -> None:
-        """The first rank may share no disk with the run folder, so its files come by call."""
-        await self.trainer("export")
-        while await self.store.call("add_to_export", await self.trainers[0].hold("next_chunk")):
-            pass
+    async def save(self, step: int) -> None:
+        await self.crew.make_room()
+        await self.saver.save(step, self.progress)
+        self.saved = step
+        if self.config.takes_turns:
+            await self.crew.sync(version=step)
 
     async def evaluate(self, step: int) -> Metrics:
         every, metrics = self.config.eval.every, Metrics()
         if every and (step % every == 0 or step == self.config.max_steps):
             with timed(metrics, "eval"):
-                if episodes := await self.collector.collect("eval", step):
+                if episodes := await self.crew.collect("eval", step, self.progress):
                     metrics |= await self.record("eval", step, episodes)
         return metrics
 
     async def record(self, split: Split, step: int, episodes: list[Episode]) -> Metrics:
+        self.check_lock()
         await self.store.call("save", split, step, episodes)
         report_failures(episodes, self.config.rollout.max_error_rate)
         return summarise(split, episodes)
 
     def report(self, step: int, metrics: Metrics) -> None:
+        self.check_lock()
         for reporter in self.reporters:
             reporter(step, metrics)
 
     async def warm_up(self) -> None:
         """Makes a model family that our caching or packing gets wrong fail now, and loudly."""
-        episodes = await self.collector.collect("warmup", 0)
+        episodes = await self.crew.collect("warmup", 0, self.progress)
         report_failures(episodes, max_error_rate=1)
         if not (samples := to_samples(episodes)):
             log.warning("The warm-up got no episode, so it has checked nothing")

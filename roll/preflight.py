@@ -44,6 +44,11 @@ def check_sampler(config: Config) -> None:
 
 def check_trainer(config: Config) -> None:
     """Refuses an engine that isn't installed, and a mix that can't work."""
+    if not config.sampler.has_weights:
+        raise ConfigError(
+            f"sampler.backend: {config.sampler.backend} can't be trained: its replies aren't "
+            "from the model's weights. Use it with `roll rollout`, or choose torch or vllm."
+        )
     trainer = config.trainer
     for setting in _need_deepspeed(trainer):
         if trainer.backend == "torch":
@@ -70,6 +75,8 @@ def decide(config: Config, gpus: int) -> Config:
     model = _auto(config.model, dtype="bfloat16" if cuda else "float32")
     sampler = _auto(config.sampler, backend="vllm" if cuda and find_spec("vllm") else "torch")
     trainer = _auto(config.trainer, backend="deepspeed" if _deepspeed_fits(config) else "torch")
+    if trainer.schedule_steps is None:
+        trainer = _with(trainer, schedule_steps=config.max_steps)
     # Stage 2 is also the first that adds up bfloat16 gradients in float32.
     shards = trainer.workers > 1 or model.dtype == "bfloat16" or bool(trainer.deepspeed)
     trainer = _auto(trainer, zero_stage=2 if trainer.backend == "deepspeed" and shards else 0)

@@ -31,6 +31,12 @@ class Patch(int):
     grid: tuple[int, int] | None  # rows and columns, if the model gives them positions of their own
 
 
+def make_patch(picture: Picture, index: int, token: int, grid: tuple[int, int] | None) -> Patch:
+    patch = Patch(-1 - int(picture.digest[:15], 16))
+    patch.picture, patch.index, patch.token, patch.grid = picture, index, token, grid
+    return patch
+
+
 def plain_ids(ids: Iterable[int]) -> list[int]:
     return [id.token if isinstance(id, Patch) else id for id in ids]
 
@@ -56,6 +62,7 @@ class Task:
     slot: Slot
     seed: int  # for the env's reset
     refill: int = 0  # how often the slot has played in this step before
+    state: bytes | None = None  # of the slot's env, in case the worker has to build it
 
     @property
     def id(self) -> str:
@@ -124,6 +131,7 @@ class Episode:
     next_prompt: Ids | None = None  # the state in which the env truncated it, for the critic
     error: str | None = None  # for the log alone: a traceback would make equal runs' files differ
     dropped: bool = False  # all of its group got the same reward
+    state: bytes | None = None  # of its env afterwards, on the way to the driver
 
     @property
     def reward(self) -> float:

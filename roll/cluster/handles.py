@@ -3,8 +3,11 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable
+from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any, Protocol
+
+from roll.errors import RunError
 
 
 class Handle(Protocol):
@@ -23,6 +26,9 @@ class Handle(Protocol):
     async def hold(self, method: str, *args: Any) -> Any:
         """A call whose result is only for passing to another, so the driver needn't copy it."""
 
+    async def restart(self) -> None:
+        """Gives a part that died a new, empty process."""
+
 
 class LocalHandle:
     """A plain call in this process, so pdb steps straight into it."""
@@ -38,9 +44,12 @@ class LocalHandle:
 
     async def call(self, method: str, *args: Any) -> Any:
         values = [await _arrived(arg) for arg in args]
-        return await _arrived(getattr(self.target, method)(*values))
+        return await _arrived(attrgetter(method)(self.target)(*values))
 
     hold = call
+
+    async def restart(self) -> None:
+        raise RunError("A part in the driver can't be replaced")
 
 
 async def _arrived(value: Any) -> Any:
@@ -49,6 +58,23 @@ async def _arrived(value: Any) -> Any:
 
 async def call_all(handles: list[Handle], method: str, *args: Any) -> list[Any]:
     return await together(*(handle.call(method, *args) for handle in handles))
+
+
+async def watching(handles: list[Handle], job: Awaitable[Any]) -> Any:
+    """Awaits the job, but fails as soon as one of these dies, even while nothing calls it."""
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(2)
+            await together(*(handle.apply("os:getpid") for handle in handles))
+
+    tasks = [asyncio.ensure_future(job), asyncio.ensure_future(watch())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def together(*jobs: Awaitable[Any]) -> list[Any]:

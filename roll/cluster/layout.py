@@ -7,7 +7,7 @@ from typing import Literal
 from roll.config.schema import Config
 from roll.errors import ConfigError
 
-Role = Literal["trainer", "sampler", "env"]
+Role = Literal["trainer", "sampler", "env", "driver"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,16 +24,19 @@ def _uses_ray(config: Config) -> bool:
 
 
 @contextmanager
-def open_cluster(config: Config, variables: dict[str, str]) -> Iterator[int]:
+def open_cluster(
+    config: Config, variables: dict[str, str], for_sweep: bool = False
+) -> Iterator[int]:
     """Starts or joins Ray for the duration, if a part is remote. Yields how many GPUs there are."""
-    if _uses_ray(config) and config.placement.ray_address:
+    uses_ray = _uses_ray(config) or for_sweep
+    if uses_ray and config.placement.ray_address:
         from roll.cluster.joined_ray import joined_ray
 
         with joined_ray(config, variables) as gpus:
             yield gpus if not config.model_in_driver or count_gpus() else 0
         return
     gpus = 0 if config.device == "cpu" else count_gpus()
-    if _uses_ray(config):
+    if uses_ray:
         from roll.cluster.private_ray import private_ray
 
         with private_ray(gpus):
@@ -42,7 +45,9 @@ def open_cluster(config: Config, variables: dict[str, str]) -> Iterator[int]:
         yield gpus
 
 
-async def find_places(config: Config, variables: dict[str, str]) -> dict[str, list[Handle]]:
+async def find_places(
+    config: Config, variables: dict[str, str], in_trial: bool = False
+) -> dict[str, list[Handle]]:
     """Empty handles by role. `variables` are set in each actor."""
     places: dict[str, list[Handle]] = {
         role: [] if remote else [LocalHandle() for _ in range(count)]
@@ -51,5 +56,5 @@ async def find_places(config: Config, variables: dict[str, str]) -> dict[str, li
     if _uses_ray(config):
         from roll.cluster.ray_places import start_actors
 
-        places |= await start_actors(config, variables)
+        places |= await start_actors(config, variables, in_trial)
     return places

@@ -9,10 +9,13 @@ import secrets
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
+
 from roll.cluster.environment import environment
+from roll.cluster.reaper import reaped
 
 # Ray reads its token once in a process, so every run of the process uses the same one.
 _TOKEN = secrets.token_hex(32)
@@ -21,9 +24,10 @@ HOMES = ("HOME", "USERPROFILE")
 
 @contextmanager
 def private_ray(gpus: int) -> Iterator[None]:
-    with guard() as home:
+    with guard() as home, ExitStack() as after_ray:
         from roll.cluster.connection import connection
 
+        others = psutil.Process().children()
         with connection() as connect:
             with environment(dict.fromkeys(HOMES, home)):
                 connect(
@@ -32,6 +36,8 @@ def private_ray(gpus: int) -> Iterator[None]:
                     num_gpus=gpus,
                     resources={"TPU": 0},  # a TPU's type would be read from the metadata service
                 )
+            started = [child.pid for child in psutil.Process().children() if child not in others]
+            after_ray.enter_context(reaped(started))
             yield
 
 

@@ -7,10 +7,12 @@ import sys
 from typing import Any, Self
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 
 from roll.cluster.handles import LocalHandle
-from roll.errors import ConfigError, RunError
+from roll.errors import ConfigError, RunError, WorkerDied
+
+_SECONDS_TO_RESTART = 300
 
 
 class Host:
@@ -41,17 +43,31 @@ class Host:
 class RayHandle:
     node: str
     beside_driver: bool
+    _actor: Any
 
-    def __init__(self, role: str, options: dict[str, Any]) -> None:
-        self._role = role
-        self._actor: Any = ray.remote(Host).options(**options).remote()
+    def __init__(self, role: str, variables: dict[str, str], options: dict[str, Any]) -> None:
+        self._role, self._variables, self._options = role, variables, options
 
     @classmethod
     async def start(cls, role: str, variables: dict[str, str], **options: Any) -> Self:
-        handle, here = cls(role, options), ray.get_runtime_context().get_node_id()
-        settled = handle._actor.settle.remote(here, os.getcwd(), sys.path, variables)
-        handle.node, handle.beside_driver = await handle._result(settled)
+        handle = cls(role, variables, options)
+        await handle._settle()
         return handle
+
+    async def restart(self) -> None:
+        ray.kill(self._actor)  # it may live on around a dead engine
+        try:
+            await asyncio.wait_for(self._settle(), _SECONDS_TO_RESTART)
+        except TimeoutError:
+            raise RunError(
+                f"Ray found no room for a new {self._role} process in {_SECONDS_TO_RESTART} s"
+            ) from None
+
+    async def _settle(self) -> None:
+        self._actor = ray.remote(Host).options(**self._options).remote()
+        here = ray.get_runtime_context().get_node_id()
+        settled = self._actor.settle.remote(here, os.getcwd(), sys.path, self._variables)
+        self.node, self.beside_driver = await self._result(settled)
 
     async def apply(self, function: str, *args: Any) -> Any:
         return await self._result(self._actor.do.remote("apply", function, *args))
@@ -77,6 +93,8 @@ class RayHandle:
                 raise ConfigError(f"{where}{cause}") from None
             if isinstance(cause, RunError):
                 raise cause from None
+            if isinstance(cause, RayActorError | ObjectLostError):  # not this one: its source
+                raise RunError(f"A trainer's or the store's process died: {cause}") from None
             raise
         except RayActorError as error:
-            raise RunError(f"The {self._role} process died. Ray says: {error}") from None
+            raise WorkerDied(f"The {self._role} process died. Ray says: {error}") from None

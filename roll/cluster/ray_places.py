@@ -1,7 +1,9 @@
 """Reserves a layout's resources in placement groups, and starts an actor in each seat."""
 
 import asyncio
+import os
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import ray
@@ -19,20 +21,27 @@ from roll.config.schema import Config
 from roll.errors import ConfigError
 
 SECONDS_TO_RESERVE = 30
+_FOR_BUCKETS = ("AWS_", "GOOGLE_", "FSSPEC_", "STORAGE_EMULATOR_HOST")
 
 
-async def start_actors(config: Config, variables: dict[str, str]) -> dict[str, list[Handle]]:
+async def start_actors(
+    config: Config, variables: dict[str, str], in_trial: bool
+) -> dict[str, list[Handle]]:
     layout = lay_out(config)
-    check_fit(layout, [node["Resources"] for node in ray.nodes() if node["Alive"]])
-    groups = {name: await _reserve(name, bundles) for name, bundles in layout.items()}
+    if in_trial:  # Tune has reserved one group, whose first bundle is this driver's
+        group: Any = ray.util.get_current_placement_group()
+        spots = [(group, i, bundle) for i, bundle in enumerate(chain(*layout.values()), 1)]
+    else:
+        check_fit(layout, node_resources())
+        groups = {name: await _reserve(name, bundles) for name, bundles in layout.items()}
+        spots = [(groups[name], *each) for name in layout for each in enumerate(layout[name])]
     if config.placement.ray_address:
-        tables = [ray.util.placement_group_table(group) for group in groups.values()]
+        tables = [ray.util.placement_group_table(group) for group, _, _ in spots]
         await check_versions({n for table in tables for n in table["bundles_to_node_id"].values()})
 
     starts = [
-        _fill(bundle, PlacementGroupSchedulingStrategy(groups[name], index), variables)
-        for name, bundles in layout.items()
-        for index, bundle in enumerate(bundles)
+        _fill(bundle, PlacementGroupSchedulingStrategy(group, index), variables)
+        for group, index, bundle in spots
     ]
     if config.placement.remote_storage:
         starts.append(_start_store(variables))
@@ -41,6 +50,15 @@ async def start_actors(config: Config, variables: dict[str, str]) -> dict[str, l
         for role, handle in seated:
             places[role].append(handle)
     return places
+
+
+def node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def bucket_variables() -> dict[str, str]:
+    """On a joined Ray, a process on the driver's node doesn't inherit the driver's."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_FOR_BUCKETS)}
 
 
 async def _reserve(name: str, bundles: list[Bundle]) -> PlacementGroup:
@@ -84,5 +102,6 @@ async def _fill(
 async def _start_store(variables: dict[str, str]) -> list[tuple[str, Handle]]:
     """On the driver's node, which has the run folder."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    variables = bucket_variables() | variables
     handle = await RayHandle.start("store", variables, num_cpus=0, scheduling_strategy=here)
     return [("store", handle)]

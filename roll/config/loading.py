@@ -31,6 +31,13 @@ _NAMES = ("exp_name", "output_dir", "model.path")  # where 1.10 must not be read
 
 def load_config(name_or_path: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Reads a config by its name or path, or from a dict. Raises ConfigError if it is unusable."""
+    return load_with(name_or_path, overrides, {})
+
+
+def load_with(
+    name_or_path: str | Path | dict[str, Any], overrides: Sequence[str], settings: dict[str, Any]
+) -> Config:
+    """`settings` are values by dotted key, as a sweep chooses them. They come last."""
     file = None if isinstance(name_or_path, dict) else _find(Path(name_or_path).expanduser())
     setup_globals()  # ${now:...}, which a dict would otherwise lack
     parsed = [_parse(override) for override in overrides]
@@ -40,6 +47,8 @@ def load_config(name_or_path: str | Path | dict[str, Any], overrides: Sequence[s
         for override in parsed:
             if override not in choices:
                 _apply(override, config)
+        for key, value in _escape(settings).items():
+            OmegaConf.update(config, key, value)
         values = _resolve(config)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = str(error).strip() or type(error).__name__
@@ -48,6 +57,19 @@ def load_config(name_or_path: str | Path | dict[str, Any], overrides: Sequence[s
         return Config.model_validate(values)
     except ValidationError as error:
         raise ConfigError(Redactor(values)(explain(error))) from None
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(_escape(values))
+
+
+def _escape(value: Any) -> Any:
+    """Keeps a literal ${ from being resolved when the saved config is loaded."""
+    if isinstance(value, dict):
+        return {key: _escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _find(name: Path) -> Path:

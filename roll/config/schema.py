@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from roll.config.engine_settings import check_deepspeed, check_vllm
+from roll.config.space import read_space
 from roll.errors import suggest
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -80,7 +81,9 @@ class EnvConfig(Section):
     render: Literal["append", "afresh"] = "append"
     stop: list[Name] = []
     timeout: PositiveFloat = 60
-    isolation: Literal["auto", "inline"] = "auto"
+    isolation: Literal["auto", "inline", "thread", "process"] = "auto"
+    max_concurrent: PositiveInt | None = None
+    max_observation: PositiveInt = 1_000_000
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -188,6 +191,7 @@ class TrainerConfig(Section):
     lr: NonNegativeFloat = 1e-6
     value_lr: NonNegativeFloat = 1e-3
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule_steps: NonNegativeInt | None = None
     warmup_steps: NonNegativeInt = 0
     betas: tuple[Beta, Beta] = (0.9, 0.99)
     weight_decay: NonNegativeFloat = 0.0
@@ -200,6 +204,7 @@ class TrainerConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 10
     keep: PositiveInt = 2
+    lease: Annotated[float, Field(ge=1)] = 30
 
 
 class ResourcesConfig(Section):
@@ -225,8 +230,24 @@ class ClusterConfig(Section):
     remote_env: bool = True
     remote_storage: bool = True
     env_workers: PositiveInt = 1
+    max_restarts: NonNegativeInt = 3
     share_gpus: bool | None = None
     resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
+
+
+class EarlyStoppingConfig(Section):
+    grace_steps: PositiveInt = 10
+    reduction_factor: Annotated[float, Field(gt=1)] = 2
+
+
+class SweepConfig(Section):
+    space: Annotated[dict[str, Any], AfterValidator(read_space)] = Field(default_factory=dict)
+    samples: PositiveInt = 1
+    metric: Name = "eval/reward"
+    mode: Literal["max", "min"] = "max"
+    cpus: PositiveFloat = 1
+    concurrent: PositiveInt | None = None
+    early_stopping: EarlyStoppingConfig | None = None
 
 
 _ONE_PROCESS = ClusterConfig(
@@ -249,8 +270,9 @@ class Config(Section):
     algo: AlgoConfig = Field(default_factory=AlgoConfig)
     sampler: SamplerConfig = Field(default_factory=SamplerConfig)
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
-    checkpoint: CheckpointConfig | None = None
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     cluster: ClusterConfig | None = None
+    sweep: SweepConfig | None = None
     track_with: list[Literal["tensorboard"]] = ["tensorboard"]
     system_envs: dict[Annotated[str, Field(pattern="^[^=]+$")], str] = Field(default_factory=dict)
     profiler_output_dir: None = None
@@ -292,6 +314,4 @@ class Config(Section):
             raise ValueError("rollout.drop_uniform_groups needs a rollout.group_size of at least 2")
         if self.max_steps and not any(env.groups for env in self.envs.values()):
             raise ValueError("every env has groups: 0, so there is nothing to train on")
-        if "://" in self.output_dir:
-            raise ValueError("output_dir must be a local folder in this version")
         return self

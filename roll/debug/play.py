@@ -9,7 +9,6 @@ from roll.cluster.environment import environment
 from roll.config.schema import Config
 from roll.debug.transcript import printable, spell
 from roll.envs.checks import check_envs
-from roll.envs.registry import env_args
 from roll.envs.runner import EnvRunner
 from roll.errors import ConfigError, RunError, suggest
 from roll.model.files import fetch_model, unusable_model
@@ -44,7 +43,7 @@ def play(config: Config, name: str | None, seed: int) -> None:
         model_dir = fetch_model(config.model.path, with_weights=False)
         with unusable_model():
             chat = Chat(config, model_dir)
-        env = EnvRunner(settings.type, env_args(settings, "eval"), settings.timeout)
+        env = EnvRunner(settings, config.seed)
         task = Task(split="eval", step=0, slot=Slot(name, 0, 0), seed=seed)
         person = _Person(config, chat, Path(folder))
         person.player = Player(config, chat, env, task, person.answer)

@@ -1,10 +1,12 @@
 """What it takes to run users' code beside our event loop."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 _TICKS = 20
+DEBUGGING = threading.Lock()  # held by an env's thread that has opened pdb
 
 
 class EnvTimeout(Exception):
@@ -30,6 +32,8 @@ async def deadline(seconds: float, what: str) -> AsyncIterator[None]:
 
     def tick(left: int) -> None:
         nonlocal timer
+        if DEBUGGING.locked():
+            left = _TICKS
         if left:
             timer = loop.call_later(seconds / _TICKS, tick, left - 1)
         else:

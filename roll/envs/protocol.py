@@ -11,6 +11,8 @@ from roll.envs.pictures import is_image, to_picture
 from roll.errors import ProtocolError
 from roll.records import Message, Picture, Tools
 
+_MOST_IMAGES = 256
+
 Content = str | tuple[str | Picture, ...]  # a tuple only if it holds an image
 Observation = Content | list[Message]  # a message's content is a Content too
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
@@ -60,6 +62,14 @@ def read_step(result: Any) -> Outcome:
     )
 
 
+def check_size(outcome: Outcome, limit: int) -> Outcome:
+    """Before anything tokenises it."""
+    shown = [*parts(outcome.observation), outcome.instruction, outcome.system or ""]
+    if (size := sum(len(part) for part in shown if isinstance(part, str))) > limit:
+        raise ProtocolError(f"an observation has {size} characters, and max_observation is {limit}")
+    return outcome
+
+
 def as_text(observation: Observation) -> str:
     return "\n".join(part for part in parts(observation) if isinstance(part, str))
 
@@ -103,6 +113,8 @@ def _content(value: Any) -> Content:
             "an observation must be text, an image, a list of both, or a list of chat messages "
             f"with such content, not {_describe(value)}"
         )
+    if (count := sum(map(is_image, given))) > _MOST_IMAGES:
+        raise ProtocolError(f"a message has {count} images, and the limit is {_MOST_IMAGES}")
     if all(isinstance(part, str) for part in given):
         return "\n".join(given)
     runs = groupby(given, is_image)

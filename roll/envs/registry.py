@@ -2,12 +2,14 @@
 
 import os
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from roll.config.schema import EnvConfig
 from roll.envs.lookup import find
 from roll.errors import ConfigError, suggest
 from roll.records import Split
+
+if TYPE_CHECKING:  # an env's own process starts faster without pydantic
+    from roll.config.schema import EnvConfig
 
 BUILT_IN = {
     "frozen_lake": "roll.envs.frozen_lake:FrozenLake",
@@ -23,7 +25,7 @@ def make_env(type: str, /, **args: Any) -> Any:
     return find_env(type)(**args)
 
 
-def env_args(env: EnvConfig, split: Split) -> dict[str, Any]:
+def env_args(env: "EnvConfig", split: Split) -> dict[str, Any]:
     if split != "eval":
         return env.args
     own: dict[str, Any] = {"part": "eval"} if env.type == "qa" else {}

@@ -1,62 +1,81 @@
-"""Owns one env object: builds it, calls it, and replaces it after a failure."""
+"""Owns one slot's env: builds it where `isolation` says, and calls it within its limits."""
 
-import copy
-import inspect
 import logging
+import sys
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from roll.envs.generators import OwnGenerators, SharedGenerators
-from roll.envs.loops import deadline, outside_loop
-from roll.envs.protocol import Outcome, read_reset, read_step
-from roll.envs.registry import BUILT_IN, make_env
-from roll.errors import ProtocolError
+from roll.config.schema import EnvConfig
+from roll.envs.inline import InlineEnv
+from roll.envs.loops import deadline
+from roll.envs.process import ProcessEnv
+from roll.envs.protocol import Outcome, check_size
+from roll.envs.registry import BUILT_IN, env_args
+from roll.envs.threaded import ThreadEnv
+from roll.records import Task
+from roll.seeds import derive_seed
 
 log = logging.getLogger(__name__)
+_PLACES = {"inline": InlineEnv, "thread": ThreadEnv, "process": ProcessEnv}
+
+
+def isolation_of(config: EnvConfig) -> str:
+    if config.isolation != "auto":
+        return config.isolation
+    debugged = sys.gettrace() or "pydevd" in sys.modules  # VS Code's and PyCharm's
+    known = config.type in BUILT_IN or config.type.startswith("gem:")
+    return "inline" if known or debugged else "thread"
 
 
 class EnvRunner:
-    """Runs the env on the calling thread, so pdb and signals work inside it."""
-
-    def __init__(self, type: str, args: dict[str, Any], timeout: float) -> None:
-        self._type, self._args, self._timeout = type, args, timeout
+    def __init__(
+        self, config: EnvConfig, run_seed: int, turn: AbstractAsyncContextManager[Any] | None = None
+    ) -> None:
+        """Each call waits for `turn`, which the env's other slots share."""
+        self._config, self._run_seed, self._turn = config, run_seed, turn or nullcontext()
         self._env: Any = None
-        self._saved: list[Any] = []  # the state before the last episode, if the env has one
-        self._generators = SharedGenerators() if type in BUILT_IN else OwnGenerators()
+        self._has_state = False
 
-    async def reset(self, seed: int) -> Outcome:
+    async def reset(self, task: Task) -> Outcome:
         if self._env is None:
-            self._generators.seed(seed)
-            args = copy.deepcopy(self._args)
-            with outside_loop():
-                self._env = self._generators.run(lambda: make_env(self._type, **args))
-            if self._saved:
-                await self._call("set_state", *copy.deepcopy(self._saved))
-        if hasattr(self._env, "get_state") and hasattr(self._env, "set_state"):
-            self._saved = [copy.deepcopy(await self._call("get_state"))]
-        self._generators.seed(seed)
-        return read_reset(await self._call("reset", seed=seed))
+            await self._build(task)
+        return check_size(await self._call("reset", task.seed), self._config.max_observation)
 
     async def step(self, action: str) -> Outcome:
-        return read_step(await self._call("step", action))
+        return check_size(await self._call("step", action), self._config.max_observation)
 
     async def random_action(self) -> str:
-        if not hasattr(self._env, "sample_random_action"):
-            raise ProtocolError(f"sampler.backend: random needs {self._type}.sample_random_action")
-        return str(await self._call("sample_random_action"))
+        return await self._call("sample_random_action")
+
+    async def state(self) -> bytes | None:
+        return await self._call("get_state") if self._has_state else None
 
     async def close(self) -> None:
-        """Drops the env. A later `reset` builds a new one, from the saved state."""
+        """Drops the env. A later `reset` builds a new one, from its task's state."""
+        if self._env is None:
+            return
         try:
-            if hasattr(self._env, "close"):
-                await self._call("close")
+            await self._call("close")
         except Exception as error:  # a broken env often can't close either
-            log.warning("Closing %s raised %s", self._type, type(error).__name__)
-        self._env = None
+            log.warning("Closing %s raised %s", self._config.type, type(error).__name__)
+        finally:
+            self._env.release()
+            self._env = None
 
-    async def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        with outside_loop():
-            result = self._generators.run(lambda: getattr(self._env, method)(*args, **kwargs))
-        if not inspect.isawaitable(result):
-            return result
-        async with deadline(self._timeout, method):
-            return await self._generators.drive(result)
+    async def _build(self, task: Task) -> None:
+        # A training env that is built again, as after a resume, must come out the same.
+        seed = derive_seed(self._run_seed, *task.slot[:2]) % 2**32
+        args = env_args(self._config, task.split)
+        async with self._turn:
+            self._env = _PLACES[isolation_of(self._config)](self._config.type)
+            self._has_state = await self._env.build(
+                args, seed if task.split == "train" else task.seed
+            )
+        if task.state:
+            await self._call("set_state", task.state)
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        if type(self._env) is InlineEnv and self._config.type in BUILT_IN:  # it can't wait
+            return await getattr(self._env, method)(*args)
+        async with self._turn, deadline(self._config.timeout, method):
+            return await getattr(self._env, method)(*args)

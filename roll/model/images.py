@@ -10,7 +10,7 @@ from transformers import PROCESSOR_MAPPING, AutoConfig
 
 from roll.config.schema import Config
 from roll.errors import ConfigError, suggest
-from roll.records import Ids, Patch, Picture
+from roll.records import Ids, Patch, Picture, make_patch
 
 # It is never sampled: in a later prompt, the model would look for a picture there.
 IMAGE_TOKEN_BIAS = -100.0
@@ -94,6 +94,5 @@ class ImageReader:
             grid = tuple(merged.tolist())
         ids = inputs["input_ids"][0].tolist()
         for index, at in enumerate([at for at, id in enumerate(ids) if id == self.token]):
-            ids[at] = patch = Patch(-1 - int(picture.digest[:15], 16))
-            patch.picture, patch.index, patch.token, patch.grid = picture, index, self.token, grid
+            ids[at] = make_patch(picture, index, self.token, grid)
         return tuple(ids)

@@ -4,12 +4,14 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from itertools import count, cycle
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 from roll.cluster.handles import Handle, call_all
 from roll.config.schema import Config
 from roll.records import Episode, Request, Slot, Split, Task
+from roll.run.progress import Progress
 from roll.seeds import first_training_seed
 
 Group = tuple[str, int]
@@ -18,35 +20,53 @@ Group = tuple[str, int]
 class Collector:
     def __init__(self, config: Config, env_workers: list[Handle], samplers: list[Handle]) -> None:
         self._config, self._env_workers, self._samplers = config, env_workers, samplers
-        self._seeds = {name: count(first_training_seed(config.seed)) for name in config.envs}
         self._lockstep = config.sampler.backend in ("torch", "random")
 
-    async def collect(self, split: Split, step: int) -> list[Episode]:
-        rollout = self._config.rollout
+    async def collect(self, split: Split, step: int, progress: Progress) -> list[Episode]:
+        """A training batch advances `progress`, but only once it is whole."""
+        rollout, training = self._config.rollout, split == "train"
         members = {"train": rollout.group_size, "eval": 1, "warmup": 2}[split]
         groups = self._groups(split)
         slots = [Slot(*group, member) for group in groups for member in range(members)]
         # A slot keeps its worker, which holds its env. A group keeps the sampler with its prefix.
-        worker_of, sampler_of = _deal(slots, self._env_workers), _deal(groups, self._samplers)
+        worker_of, sampler_of = self._seat(slots), _deal(groups, self._samplers)
         await call_all(self._samplers, "start_batch")
 
+        used, states = Counter(progress.tasks), dict(progress.states) if training else {}
+        first_seed = first_training_seed(self._config.seed)
         episodes: list[Episode] = []
         for refill in range(rollout.refill_rounds + 1):
-            seeds = {g: next(self._seeds[g[0]]) if split == "train" else g[1] for g in groups}
+            seeds = {}
+            for name, group in groups:
+                seeds[name, group] = first_seed + used[name] if training else group
+                used[name] += 1
+            task = partial(Task, split=split, step=step, refill=refill)
             tasks = [
-                Task(split=split, step=step, slot=slot, seed=seeds[slot[:2]], refill=refill)
+                task(slot=slot, seed=seeds[slot[:2]], state=states.get(slot))
                 for slot in slots
                 if slot[:2] in seeds
             ]
             played = await self._play(tasks, worker_of, sampler_of)
-            groups = _uniform(played) if split == "train" and rollout.drop_uniform_groups else []
+            states |= {e.task.slot: e.state for e in played if e.state}
+            played = [replace(e, state=None) if e.state else e for e in played]
+            groups = _uniform(played) if training and rollout.drop_uniform_groups else []
             dropped = set(groups)
             episodes += [
                 replace(e, dropped=True) if e.task.slot[:2] in dropped else e for e in played
             ]
             if not groups:
                 break
+        if training:
+            progress.tasks, progress.states = dict(used), dict(sorted(states.items()))
         return sorted(episodes, key=lambda episode: (episode.task.slot, episode.task.refill))
+
+    def _seat(self, slots: list[Slot]) -> dict[Slot, Handle]:
+        """An env has at most as many workers as it may have calls at once."""
+        seats = {}
+        for index, slot in enumerate(slots):
+            workers = self._env_workers[: self._config.envs[slot.env].max_concurrent]
+            seats[slot] = workers[index % len(workers)]
+        return seats
 
     def _groups(self, split: Split) -> list[Group]:
         groups = []

@@ -5,8 +5,8 @@ from bdb import BdbQuit
 from functools import partial
 
 from roll.config.schema import Config
-from roll.envs.registry import env_args
 from roll.envs.runner import EnvRunner
+from roll.envs.threaded import DaemonExecutor
 from roll.model.files import unusable_model
 from roll.outbox import Outbox
 from roll.records import Episode, NoReply, Reply, Request, Slot, Task
@@ -24,6 +24,12 @@ class EnvWorker:
             on_server = config.sampler.backend == "openai"
             self._chat = ServerChat() if on_server else Chat(config, model_dir)
         self._envs: dict[Slot, EnvRunner] = {}  # training envs live for the whole run
+        self._turns = {  # each worker that holds an env gets an equal share of its cap
+            name: asyncio.Semaphore(cap // min(cap, config.placement.env_workers))
+            for name, env in config.envs.items()
+            if (cap := env.max_concurrent)
+        }
+        self._executor = DaemonExecutor()
         self._parked: dict[Slot, asyncio.Future[Reply | NoReply]] = {}
         self._outbox: Outbox[Request | Episode] = Outbox()
 
@@ -31,6 +37,7 @@ class EnvWorker:
         self, items: dict[Slot, Task | Reply | NoReply], lockstep: bool
     ) -> dict[Slot, Request | Episode]:
         """Starts or resumes episodes. Returns the next request of each, or its end."""
+        asyncio.get_running_loop().set_default_executor(self._executor)
         for slot, item in items.items():
             if isinstance(item, Task):
                 self._outbox.start(slot, self._play(item))
@@ -39,15 +46,18 @@ class EnvWorker:
         return await self._outbox.take(len(items) if lockstep else None)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._outbox.cancel(), return_exceptions=True)
+        await self._outbox.clear()
+        self._parked.clear()
         await asyncio.gather(*(env.close() for env in self._envs.values()))
+
+    abandon = close  # the batch starts again, with envs built from the states before it
 
     async def _play(self, task: Task) -> Episode:
         training = task.split == "train"
         env = self._envs.get(task.slot) if training else None
         if env is None:
-            config = self._config.envs[task.slot.env]
-            env = EnvRunner(config.type, env_args(config, task.split), config.timeout)
+            name = task.slot.env
+            env = EnvRunner(self._config.envs[name], self._config.seed, self._turns.get(name))
         if training:
             self._envs[task.slot] = env
         generate = partial(self._park, task.slot)

@@ -40,8 +40,10 @@ class Player:
         self.error: str | None = None
 
     async def play(self) -> Episode:
+        state = None
         try:
             end = await self._loop()
+            state = await self.env.state() if self.task.split == "train" else None
         except BdbQuit:  # the user quit pdb
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as failure:
@@ -51,16 +53,17 @@ class Player:
             self.error = traceback.format_exc()
             await self.env.close()
         return Episode(
-            task=self.task,
+            task=replace(self.task, state=None) if self.task.state else self.task,
             end=end,
             metrics=_summarise(self.metrics),
             turns=tuple(self.turns),
             next_prompt=self.next_prompt,
             error=self.error,
+            state=state,
         )
 
     async def _loop(self) -> End:
-        outcome = await self.env.reset(self.task.seed)
+        outcome = await self.env.reset(self.task)
         self.metrics.append(outcome.metrics)
         manager = MANAGERS[self.env_config.manager](self.env_config, self.chat, outcome)
         limit, tools = self.config.rollout.max_context, outcome.tools

@@ -3,7 +3,6 @@
 import logging
 import time
 from datetime import timedelta
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -31,7 +30,11 @@ class Display(logging.Handler):
         )
         self._task = self._bar.add_task("", total=max_steps)
         self._evaluations: list[Metrics] = []
-        self._first_step_began = time.monotonic()
+        self._began = 0, time.monotonic()
+
+    def resume(self, step: int, past: list[Metrics]) -> None:
+        self._began = step, time.monotonic()
+        self._evaluations = [metrics for metrics in past if "eval/reward" in metrics]
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -39,10 +42,11 @@ class Display(logging.Handler):
 
     def show(self, step: int, metrics: Metrics) -> None:
         if step == 0:
-            self._first_step_began = time.monotonic()
+            self._began = 0, time.monotonic()
             line = f"step 0/{self._max_steps}"
         else:
-            left = (time.monotonic() - self._first_step_began) / step * (self._max_steps - step)
+            first, then = self._began
+            left = (time.monotonic() - then) / (step - first) * (self._max_steps - step)
             line = (
                 f"step {step}/{self._max_steps}  {_scores(metrics, 'train')}  "
                 f"{timedelta(seconds=round(left))} left"
@@ -57,7 +61,7 @@ class Display(logging.Handler):
             self._evaluations.append(metrics)
             self._console.print(f"evaluation at step {step}: {_scores(metrics, 'eval')}")
 
-    def finish(self, model_dir: Path) -> None:
+    def finish(self, model_dir: str) -> None:
         self.close()
         if self._evaluations:
             self._console.print(f"\nBefore: {_scores(self._evaluations[0], 'eval')}")

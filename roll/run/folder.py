@@ -1,75 +1,93 @@
-"""Claims the run folder and keeps the run's log in it."""
+"""Begins a run in its folder, or finds the one there and checks that this config continues it."""
 
-import logging
-import os
-import re
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from roll.config.loading import as_yaml
 from roll.config.schema import Config
-from roll.config.secrets import Redactor
+from roll.config.secrets import HIDDEN, Redactor
 from roll.errors import ConfigError
+from roll.run.checkpoints import FORMAT, check_format
+from roll.run.files import Files
 
-_CONTENTS = ("config.yaml", "metrics.jsonl", "episodes", "model", "adapter", "log.txt")
-
-
-def check_unused(config: Config) -> Path:
-    folder = Path(config.output_dir).expanduser().absolute()
-    for name in _CONTENTS:
-        if os.path.lexists(folder / name):
-            raise ConfigError(
-                f"output_dir: {folder} already holds {name}. This version can't continue a run "
-                "and overwrites nothing, so choose another folder."
-            )
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise ConfigError(f"output_dir: {existing} is not a folder that you can write to")
-    return folder
+_CONTENTS = "config.yaml metrics.jsonl log.txt episodes checkpoints model adapter tensorboard"
+_MAY_CHANGE = """output_dir max_steps eval checkpoint cluster debug track_with profiler_output_dir
+    sweep system_envs.ROLL_LOG_LEVEL system_envs.RAY_PROFILING system_envs.RAY_DEBUG"""
+_DECIDED_ONCE = """device threads model.dtype sampler.backend trainer.backend trainer.zero_stage
+    trainer.schedule_steps"""
 
 
-def create_run_folder(folder: Path, config: Config) -> None:
+def saved_config(files: Files) -> Config | None:
+    """Of the training run in this folder. A folder with other results is refused."""
+    if not files.exists("run.json"):
+        check_unused(files)
+        return None
+    try:
+        check_format(json.loads(files.read("run.json"))["format"], files)
+        if not files.exists("config.yaml") and not files.exists("metrics.jsonl"):
+            return None  # it was killed as it began
+        saved = OmegaConf.create(files.read("config.yaml").decode())
+        return Config.model_validate(OmegaConf.to_container(saved, resolve=True))
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"output_dir: can't read run.json and config.yaml in {files.url}: {error}"
+        ) from None
+
+
+def check_unused(files: Files) -> None:
+    for name in filter(files.exists, _CONTENTS.split()):
+        raise ConfigError(
+            f"output_dir: {files.url} already holds {name}, but no run that this command can "
+            "continue. Nothing is overwritten, so choose another folder."
+        )
+
+
+def as_first_decided(config: Config, saved: Config) -> Config:
+    """What the config leaves open stays as it was, whatever this machine would choose."""
+    values, first = config.model_dump(), dict(_leaves(saved.model_dump()))
+    for key in _DECIDED_ONCE.split():
+        section, _, name = key.rpartition(".")
+        place = values[section] if section else values
+        if place[name] in ("auto", None):
+            place[name] = first[key]
+    return Config.model_validate(values)
+
+
+def check_same(config: Config, saved: Config, files: Files) -> None:
+    now, first = (dict(_leaves(each)) for each in (_public(config), saved.model_dump(mode="json")))
+    free = tuple(f"{key}." for key in _MAY_CHANGE.split())
+    differences = [
+        f"{key} was {first.get(key, 'unset')!r} and is now {now.get(key, 'unset')!r}"
+        for key in sorted(now | first)
+        if now.get(key) != first.get(key) and not f"{key}.".startswith(free)
+        if HIDDEN not in f"{now.get(key)}{first.get(key)}"
+    ]
+    if differences:
+        raise ConfigError(
+            f"output_dir: {files.url} holds a run with another config: {'; '.join(differences)}. "
+            "Restore that to continue it, or choose another folder."
+        )
+
+
+def write_config(files: Files, config: Config, trains: bool) -> None:
+    if trains:
+        files.write("run.json", json.dumps({"format": FORMAT}).encode())
+    files.write("config.yaml", as_yaml(_public(config)).encode())
+
+
+def _public(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json")
-    text = OmegaConf.to_yaml(_escape(Redactor(values)(values)))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "config.yaml").open("x", encoding="utf-8") as file:  # one of two runs wins
-            file.write(text)
-    except OSError as error:
-        raise ConfigError(f"output_dir: can't start a run in {folder}: {error}") from None
+    return Redactor(values)(values)
 
 
-def _escape(value: Any) -> Any:
-    """Keeps a literal ${ from being resolved when the saved config is loaded."""
-    if isinstance(value, dict):
-        return {key: _escape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escape(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-@contextmanager
-def logging_to(handler: logging.Handler, config: Config, form: str) -> Iterator[None]:
-    """Sends the run's log to `handler`, without secrets."""
-    redact = Redactor(config.model_dump())
-
-    class Redacting(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return redact(super().format(record))
-
-    level = os.environ.get("ROLL_LOG_LEVEL", "INFO").upper()
-    if level not in logging.getLevelNamesMapping():
-        raise ConfigError(f"ROLL_LOG_LEVEL is DEBUG, INFO, WARNING or ERROR, not {level}")
-    log = logging.getLogger("roll")
-    log.setLevel(level)
-    log.propagate = False  # other handlers would show the secrets
-    handler.setFormatter(Redacting(form))
-    log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        handler.close()
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

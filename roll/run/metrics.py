@@ -1,20 +1,12 @@
-"""What a batch of episodes amounts to, and where the numbers are written."""
+"""What a batch of episodes amounts to."""
 
-import json
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import fmean
 
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-from roll.config.schema import Config
 from roll.errors import RunError
 from roll.records import Episode, Split
 
@@ -76,27 +68,3 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     yield
     name = f"time/{phase}"
     metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - start
-
-
-class Trackers:
-    """Writes metrics.jsonl, and whatever else `track_with` names."""
-
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._file = folder / "metrics.jsonl"
-        self._board = None
-        if "tensorboard" in config.track_with:
-            self._board = EventFileWriter(str(folder / "tensorboard"))
-
-    def write(self, step: int, metrics: Metrics) -> None:
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        with self._file.open("a") as file:  # JSON has no NaN
-            file.write(json.dumps({"step": step, **dict(sorted(finite.items()))}) + "\n")
-        if self._board:
-            values = [Summary.Value(tag=name, simple_value=x) for name, x in finite.items()]
-            event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
-            self._board.add_event(event)
-            self._board.flush()
-
-    def close(self) -> None:
-        if self._board:
-            self._board.close()

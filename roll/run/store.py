@@ -1,61 +1,60 @@
-"""Writes episodes, images and the final model to the run folder, and defines their files."""
+"""Writes episodes, images, checkpoints and the model to the run folder, and defines their files."""
 
 import json
-from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from roll.records import Chunk, Episode, Picture, Split, Turn, plain_ids
+from roll.run.checkpoints import Checkpoints
+from roll.run.files import Files
 
 
 class EpisodeStore:
-    def __init__(self, run_dir: Path) -> None:
-        self._run_dir = run_dir
-        self._exported: set[str] = set()
+    def __init__(self, run_dir: str | Path) -> None:
+        self._files = Files(run_dir)
+        self.checkpoints = Checkpoints(self._files)
+        self._images: set[str] = set()
+        self._exporting = ""
+        self._open = ExitStack()
 
     def save(self, split: Split, step: int, episodes: list[Episode]) -> None:
-        """The file appears whole, so a run in progress can be read."""
         for picture in {p for episode in episodes for turn in episode.turns for p in turn.images}:
-            if not (file := self._run_dir / _image_path(picture)).exists():
-                _write(file, [picture.png])
-        lines = (json.dumps(_encode(episode)).encode() + b"\n" for episode in episodes)
-        _write(_file(self._run_dir, split, step), lines)
+            if picture.digest not in self._images:
+                self._files.write(_image_path(picture), picture.png)
+                self._images.add(picture.digest)
+        with self._files.writing(_name(split, step)) as file:
+            for episode in episodes:
+                file.write(json.dumps(_encode(episode)).encode() + b"\n")
 
     def add_to_export(self, chunk: Chunk | None) -> bool:
-        """Whether more is to come. Each folder appears only after the last chunk."""
-        if chunk is None:
-            for folder in sorted(self._exported):
-                (self._run_dir / f"{folder}.partial").rename(self._run_dir / folder)
-            return False
-        name, data = chunk
-        folder, rest = name.split("/", 1)
-        file = self._run_dir / f"{folder}.partial" / rest
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") as output:
-            output.write(data)
-        self._exported.add(folder)
-        return True
+        """Whether more is to come."""
+        name, data = chunk or ("", b"")
+        if not self._exporting:  # an extended run has an older export
+            self._files.remove("model")
+            self._files.remove("adapter")
+        if name != self._exporting:
+            self._open.close()
+            self._file: Any = name and self._open.enter_context(self._files.writing(name))
+            self._exporting = name
+        with self._open:  # so that a failure discards the file
+            if chunk:
+                self._file.write(data)
+            self._open = self._open.pop_all()
+        return bool(chunk)
 
 
 def read_episodes(run_dir: str | Path, step: int, split: Split = "train") -> list[dict[str, Any]]:
     """A step's episodes, each as the dict on its line of the file."""
-    with _file(Path(run_dir).expanduser(), split, step).open() as lines:
-        return [json.loads(line) for line in lines]
+    return [json.loads(line) for line in Files(run_dir).read(_name(split, step)).splitlines()]
 
 
-def _file(run_dir: Path, split: Split, step: int) -> Path:
-    return run_dir / "episodes" / f"{split}-{step:06d}.jsonl"
+def _name(split: Split, step: int) -> str:
+    return f"episodes/{split}-{step:06d}.jsonl"
 
 
 def _image_path(picture: Picture) -> str:
     return f"images/{picture.digest}.png"
-
-
-def _write(file: Path, parts: Iterable[bytes]) -> None:
-    file.parent.mkdir(exist_ok=True)
-    with (draft := file.with_suffix(".partial")).open("wb") as output:
-        output.writelines(parts)
-    draft.rename(file)
 
 
 def _encode(episode: Episode) -> dict[str, Any]:

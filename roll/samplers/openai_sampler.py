@@ -41,6 +41,9 @@ class OpenAISampler:
     def start_batch(self) -> None:
         """The server keeps its own cache."""
 
+    async def abandon(self) -> None:
+        await self._outbox.clear()
+
     def use_own_weights(self) -> None:
         """It has no others."""
 
@@ -79,7 +82,7 @@ class OpenAISampler:
 def _reply(choice: Any, stops: tuple[str, ...]) -> Reply:
     """Stop strings are applied here, since a server would leave them out of the text."""
     text = choice.message.content or ""
-    message = {"role": "assistant", "content": cut_at_stop(text, stops)}
+    message: Message = {"role": "assistant", "content": cut_at_stop(text, stops)}
     if choice.message.tool_calls:
         message["tool_calls"] = [
             {"id": f"call{n:05d}"} | call.to_dict()

@@ -35,6 +35,9 @@ class TorchSampler:
         model = load_model(config, model_dir)
         self._model = model.requires_grad_(False).to(self._device)
         self._parameters = dict(self._model.named_parameters())
+        for parameter in self._parameters.values():
+            # As after a sleep. Mapped from a file they aren't aligned, which changes last bits.
+            parameter.data = parameter.data.clone()
         self._cache = make_cache(self._model, int(config.sampler.cache_gb * 2**30))
         if self._cache.capacity < config.rollout.max_context:
             raise ConfigError(
@@ -68,6 +71,9 @@ class TorchSampler:
     def start_batch(self) -> None:
         """What is cached changes the last bits, so each batch starts from nothing."""
         self._cache.clear()
+
+    def abandon(self) -> None:
+        """It holds no request between calls."""
 
     def sleep(self) -> None:
         """Leaves the GPU to the trainer. The next sync brings all weights back."""

@@ -1,13 +1,15 @@
 """Samples with vLLM. Each request finishes in its own time."""
 
 import math
+import signal
 from contextlib import aclosing
 from itertools import count
+from multiprocessing import resource_tracker
 from typing import Any
 
 from roll.cluster.environment import environment, unless_set
 from roll.config.schema import Config
-from roll.errors import ConfigError, RunError, suggest
+from roll.errors import ConfigError, RunError, WorkerDied, suggest
 from roll.model.files import unusable_model
 from roll.model.images import IMAGE_TOKEN_BIAS, ImageReader, open_picture
 from roll.model.loading import empty_model, vision_modules
@@ -17,6 +19,7 @@ from roll.outbox import Outbox
 from roll.records import Ids, Reply, Request, Slot, pictures_in, plain_ids
 from roll.samplers.checks import DIVERGED, Ledger, check_tokens
 
+_DIED = "vLLM's engine died. Its own log, above, has the cause."
 _VARIABLES = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
@@ -87,8 +90,13 @@ class VllmSampler:
     def start_batch(self) -> None:
         """vLLM promises no last bits, so its cache may outlast a batch."""
 
+    async def abandon(self) -> None:
+        await self._outbox.clear()
+        self._check_alive()
+
     async def sleep(self) -> None:
         """Leaves the GPU to the trainer. The next sync brings all weights back."""
+        self._check_alive()
         self._ledger.begin()
         await self._engine.sleep(level=2)
         self._asleep = True
@@ -97,6 +105,7 @@ class VllmSampler:
         self._ledger.adopt()
 
     async def begin_weights(self) -> None:
+        self._check_alive()
         self._ledger.begin()
         await self._engine.pause_generation(mode="wait", clear_cache=False)
         if self._asleep:
@@ -128,6 +137,10 @@ class VllmSampler:
         self._engine.shutdown(timeout=5)
         del self._engine  # its finaliser raises if it lasts until Python exits
 
+    def _check_alive(self) -> None:
+        if self._engine.errored:
+            raise WorkerDied(_DIED)
+
     async def _generate(self, request: Request, version: int) -> Reply:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
         from vllm.v1.engine.exceptions import EngineDeadError
@@ -156,7 +169,7 @@ class VllmSampler:
                     if stopped:
                         break
         except EngineDeadError:
-            raise RunError("vLLM's engine died. Its own log, above, has the cause.") from None
+            raise WorkerDied(_DIED) from None
         logprobs = tuple(
             row[token].logprob for token, row in zip(ids, reply.logprobs, strict=False)
         )
@@ -189,6 +202,9 @@ def _start(arguments: dict[str, Any]) -> Any:
     known = AsyncEngineArgs.__dataclass_fields__
     for name in arguments.keys() - known.keys():
         raise ConfigError(f"sampler.vllm: vLLM has no argument {name}. {suggest(name, known)}")
+    # The engine inherits this, so that Ctrl-C leaves it to finish the step.
+    resource_tracker.ensure_running()  # whose own start would undo it
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
     except (ValueError, RuntimeError) as error:
@@ -196,3 +212,5 @@ def _start(arguments: dict[str, Any]) -> Any:
             f"vLLM can't start: {error}\nIts max_model_len is rollout.max_context, and its other "
             "arguments go under sampler.vllm."
         ) from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

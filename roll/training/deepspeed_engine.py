@@ -15,9 +15,10 @@ from torch import Tensor
 from roll.cluster.environment import environment, unless_set
 from roll.config.schema import Config
 from roll.errors import ConfigError
-from roll.training.engine import make_optimizer, move_state, set_rates
+from roll.training.engine import WholeMasters, make_optimizer, move_state, set_rates
 from roll.training.policy import Policy
 from roll.training.ranks import Ranks
+from roll.training.zero_state import ShardedMasters
 
 
 def deepspeed_settings(config: Config) -> dict[str, Any]:
@@ -82,6 +83,11 @@ class DeepSpeedEngine:
             self.optimizer.state.clear()  # in bfloat16 DeepSpeed has taken a step of its own
         if ranks.count == 1 and config.trainer.zero_stage == 0:
             self._engine.enable_backward_allreduce = False  # it would only copy the gradient
+        self._masters: WholeMasters | ShardedMasters = (
+            ShardedMasters(self._engine, ranks)
+            if config.trainer.zero_stage
+            else WholeMasters(policy, self.optimizer)
+        )
 
     def run(self, method: Callable[..., Any], *args: Any) -> Any:
         return self._engine(method, *args)
@@ -107,6 +113,12 @@ class DeepSpeedEngine:
 
     def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
         return self._zero.GatheredParameters(parameters)
+
+    def get_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        return self._masters.get_state(parameter)
+
+    def set_state(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
+        self._masters.set_state(parameter, state)
 
     def offload(self) -> None:
         if states := self._movable_by_deepspeed():

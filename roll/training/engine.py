@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +27,11 @@ class Engine(Protocol):
 
     def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
         """Inside, these parameters are whole."""
+
+    def get_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        """Whole and in float32: its `weight`, and after its first step what Adam keeps."""
+
+    def set_state(self, parameter: Tensor, state: dict[str, Tensor]) -> None: ...
 
     def offload(self) -> None:
         """Moves all but the weights off the GPU."""
@@ -59,7 +65,26 @@ def move_state(
         state.update({name: tensor.to(device) for name, tensor in state.items()})
 
 
-class TorchEngine:
+class WholeMasters:
+    """The state of an optimiser that holds one whole master for each parameter."""
+
+    def __init__(self, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+        masters = (group["params"] for group in optimizer.param_groups)
+        pairs = zip(chain(*policy.trained_groups()), chain(*masters), strict=True)
+        self._of: dict[Tensor, Tensor] = dict(pairs)
+        self._optimizer = optimizer
+
+    def get_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        return {"weight": self._of[parameter], **self._optimizer.state.get(self._of[parameter], {})}
+
+    def set_state(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
+        master = self._of[parameter]
+        parameter.copy_(master.copy_(state.pop("weight")))
+        if state:
+            self._optimizer.state[master] = {k: v.to(master.device) for k, v in state.items()}
+
+
+class TorchEngine(WholeMasters):
     """One process. The optimiser works on a float32 master of each bfloat16 parameter."""
 
     def __init__(self, policy: Policy, config: TrainerConfig, device: torch.device) -> None:
@@ -71,6 +96,7 @@ class TorchEngine:
         masters = [[self._copies.get(p, p) for p in group] for group in groups]
         self._masters = [master for group in masters for master in group]
         self.optimizer = make_optimizer(masters, config)
+        super().__init__(policy, self.optimizer)
 
     def run(self, method: Callable[..., Any], *args: Any) -> Any:
         return method(*args)
@@ -96,6 +122,11 @@ class TorchEngine:
 
     def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def set_state(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
+        if "step" in state and self._device.type == "cpu":  # as `step` left it
+            self._of[parameter].grad = torch.zeros_like(self._of[parameter])
+        super().set_state(parameter, state)
 
     def offload(self) -> None:
         move_state(self.optimizer, self._copies.values(), torch.device("cpu"))

@@ -27,6 +27,7 @@ from roll.training.engine import Engine, TorchEngine
 from roll.training.objective import Objective
 from roll.training.policy import Policy
 from roll.training.ranks import Ranks
+from roll.training.state import State
 from roll.training.weights import Weights
 
 
@@ -53,6 +54,7 @@ class Trainer:
         )
         self._weights = Weights(model, config)
         self.policy = Policy(model, config, self._weights.adapter)
+        self._state = State(self.policy)
         self.engine: Engine = (
             DeepSpeedEngine(self.policy, config, device, ranks)
             if config.trainer.backend == "deepspeed"
@@ -62,10 +64,11 @@ class Trainer:
 
     def update(self, samples: list[Sample], step: int) -> dict[str, float]:
         config, algo = self._config, self._config.algo
-        if config.takes_turns:
-            self.engine.reload()
+        self._take_room()
         batch, everything = Batch(samples, self._packer), range(len(samples))
-        factor = rate_factor(config.trainer, step, config.max_steps)
+        factor = rate_factor(
+            config.trainer, step, config.trainer.schedule_steps or config.max_steps
+        )
         plan = [
             chosen
             for epoch in range(algo.epochs)
@@ -163,6 +166,21 @@ class Trainer:
         names, keep = self._weights.buckets[index], self._ranks.index == 0
         return {k: to_array(v) for k, v in self._weights.read(self.engine, names, keep).items()}
 
+    def begin_state(self) -> int:
+        """Before its pieces are read or loaded. Returns how many there are."""
+        self._take_room()
+        return len(self._state.pieces)
+
+    def state_piece(self, index: int) -> Chunk:
+        """Empty but in the first rank."""
+        return self._state.read(self.engine, index, keep=self._ranks.index == 0)
+
+    def load_state_piece(self, data: bytes) -> None:
+        self._state.write(self.engine, data)
+
+    def end_state(self) -> None:
+        self._make_room()
+
     def export(self) -> None:
         self._chunks = self._weights.export(self.engine, self._model_dir, self._ranks.index == 0)
 
@@ -172,6 +190,10 @@ class Trainer:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _take_room(self) -> None:
+        if self._config.takes_turns:
+            self.engine.reload()
 
     def _make_room(self) -> None:
         if self._config.takes_turns:

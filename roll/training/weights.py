@@ -71,7 +71,11 @@ class Weights:
             save_model(self._config, source_dir, state, Path(folder, "model"))
             if self.adapter:
                 self.adapter.save(unmerged, Path(folder, "adapter"))
-            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+            # Nothing loads without its config, so that goes last.
+            files = sorted(filter(Path.is_file, Path(folder).rglob("*")))
+            for file in sorted(
+                files, key=lambda f: f.name in ("config.json", "adapter_config.json")
+            ):
                 with file.open("rb") as source:
                     while data := source.read(_BUCKET_BYTES):
                         yield file.relative_to(folder).as_posix(), data

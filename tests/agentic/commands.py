@@ -9,14 +9,15 @@ import psutil
 TRAIN = [sys.executable, "-m", "roll", "train", "--config-name", "mine"]
 
 
-def finish(process, status=0, typed=""):
-    out, err = process.communicate(typed, timeout=300)
+def finish(process, status=0, typed="", seconds=300):
+    out, err = process.communicate(typed, timeout=seconds)
     assert process.returncode == status, err
     return out + err
 
 
 def witness(folder, pause=0.0):
-    return {"type": "toy_envs:Witness", "args": {"folder": str(folder), "pause": pause}}
+    args = {"folder": str(folder), "pause": pause}
+    return {"type": "toy_envs:Witness", "args": args, "isolation": "inline"}
 
 
 def wait_for(condition, seconds=180):

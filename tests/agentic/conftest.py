@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import uuid
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -11,6 +12,7 @@ from commands import TRAIN
 from tiny import make_config, make_model, settings
 
 import roll
+from roll.run.files import Files
 
 
 def pytest_configure(config):
@@ -39,7 +41,7 @@ def train(llama, tmp_path):
 
     def run(env=None, model_dir=llama, **sections):
         folder = str(tmp_path / f"run{next(numbers)}")
-        return roll.train(make_config(model_dir, env, output_dir=folder, **sections))
+        return roll.train(make_config(model_dir, env, **{"output_dir": folder} | sections))
 
     return run
 
@@ -69,3 +71,25 @@ def start(llama, tmp_path):
     yield start
     for process in processes:
         process.kill()
+
+
+@pytest.fixture(scope="session")
+def port():
+    from moto.server import ThreadedMotoServer  # which the vLLM and GPU tests needn't have
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield server.get_host_and_port()[1]
+    server.stop()
+
+
+@pytest.fixture
+def url(port, monkeypatch):
+    """With credentials, so that no client looks for any."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    Files("s3://any").fs.mkdir(bucket := uuid.uuid4().hex)
+    return f"s3://{bucket}/runs/one"

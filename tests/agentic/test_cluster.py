@@ -74,6 +74,18 @@ def test_the_sampler_on_one_node_and_the_trainer_on_the_other(start, train, node
     assert set(os.listdir(run / "model")) == set(os.listdir(f"{alone}/model"))
 
 
+@pytest.mark.slow
+def test_ranks_on_the_other_node_save_to_a_bucket_and_continue(start, nodes, url):
+    sections = {
+        "output_dir": url,
+        "cluster": {"resources": {"trainer": {"far": 1}}},
+        "trainer": {"backend": "deepspeed", "workers": 2, "zero_stage": 3},
+    }
+    finish(start(JOIN, sections=sections, variables=nodes))
+    assert "from step 2" in finish(start(JOIN, "max_steps=3", sections=sections, variables=nodes))
+    assert read_episodes(url, 3)[0]["turns"][0]["version"] == 2
+
+
 def seats(start, nodes, *overrides):
     command = [sys.executable, HERE / "seats.py"]
     output = finish(start(JOIN, "device=auto", *overrides, command=command, variables=nodes))

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from roll import read_episodes
 from roll.cluster.places import find_places
+from roll.crew import Crew
 from roll.parts import Parts
-from roll.pipeline import Pipeline
 from roll.rollout.collector import Collector
+from roll.run.progress import Progress
 
 HERE = {f"remote_{part}": False for part in ("train", "eval", "env", "storage")}
 
@@ -73,18 +74,16 @@ def collect(model_dir, lockstep, env):
 
     async def run():
         parts = Parts(config, await find_places(config, {}))
-        await parts.build(model_dir, None)
+        await parts.build(model_dir, "unused")
         for number, sampler in enumerate(each.target for each in parts.samplers):
             sampler.exchange = lambda requests, pace, n=number, real=sampler.exchange: (
                 [asked[slot.group].add(n) for slot in requests] and real(requests, pace)
             )
         collector = Collector(config, parts.env_workers, parts.samplers)
         collector._lockstep = lockstep
-        others = {"collector": collector, "store": parts.store, "reporters": []}
-        await Pipeline(
-            config=config, samplers=parts.samplers, trainers=parts.trainers, **others
-        ).sync(0)
-        return [await collector.collect(split, 1) for split in ("eval", "train")]
+        workers = {"samplers": parts.samplers, "env_workers": [], "trainers": parts.trainers}
+        await Crew(config=config, rebuild=parts.rebuild, **workers).sync(0)
+        return [await collector.collect(split, 1, Progress()) for split in ("eval", "train")]
 
     evaluation, training = asyncio.run(run())
     assert [asked[0], asked[1]] == [{0}, {1}]  # a group sticks to one sampler

@@ -106,7 +106,9 @@ def test_a_file_as_people_save_it(load, text):
         ("", "trainer.deepspeed.offload_optimizer.device=cpu", "under zero_optimization"),
         ("", "trainer.deepspeed.zero_optimization=true", "needs `key: value` pairs"),
         ("", "cluster.resources.trainer.gpu=2", "GPUs follow from"),
-        ("", "output_dir=s3://bucket/run", "local folder"),
+        ("sweep: {space: {trainer.lr: 3}}", "", r"trainer\.lr needs a list"),
+        ("sweep: {space: {seed: {loguniform: [0, 1]}}}", "", "above 0"),
+        ("", "sweep.space.output_dir=[a,b]", "can't be swept"),
         ("", "envs.lake.groups=0", "nothing to train on"),
         ("", "envs.lake.template='{observaton}'", "Did you mean observation"),
         ("", "envs.lake.template='{observation.__class__}'", "is not a field"),
@@ -196,7 +198,7 @@ def test_the_docs_list_every_key_with_its_default():
     leaves = [p for p in paths if not any(len(q) > len(p) and q[: len(p)] == p for q in paths)]
     assert sorted(documented) == sorted(".".join(path) for path in leaves)
     required = {"model": {"path": "required", "lora": {}}, "envs": {"NAME": {"type": "required"}}}
-    defaults = Config(**required, cluster={}, checkpoint={}).model_dump(mode="json")
+    defaults = Config(**required, cluster={}, sweep={"early_stopping": {}}).model_dump(mode="json")
     for key, text in documented.items():
         written = OmegaConf.to_container(OmegaConf.create(f"value: {text}"))["value"]
         assert written == reduce(dict.get, key.split("."), defaults), key

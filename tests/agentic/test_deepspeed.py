@@ -172,6 +172,40 @@ def test_zero_3_syncs_and_exports_what_one_process_does(on_ranks, model_of, tmp_
     assert logprobs(tmp_path / "two/model") != approx(logprobs(tied), abs=0.02)
 
 
+def saved_and_continued(rank, model_dir, pieces, **sections):
+    """The state after two steps, or from `pieces`; and after one more."""
+    config = decided(model_dir, algo=EVERY_TERM | {"minibatches": 2}, **sections)
+    trainer = Trainer(config, model_dir, rank or Rank())
+
+    def state(loaded=()):
+        count = trainer.begin_state()
+        for _, data in loaded:
+            trainer.load_state_piece(data)
+        read = [trainer.state_piece(index) for index in range(count)]
+        trainer.end_state()
+        return read
+
+    for step in [] if pieces else [1, 2]:
+        trainer.update(branching_samples(step), step)
+    before = state(pieces)
+    return before, trainer.update(branching_samples(3), 3), state()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("kind", ["plain", "bfloat16 in turns", "lora", "offload"])
+def test_two_ranks_continue_bit_for_bit(on_ranks, model_of, stage, kind):
+    tied = model_of("llama", tie_word_embeddings=True)
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+    sections = TWO | {"trainer": sharded(stage, offload if kind == "offload" else None)}
+    sections |= {
+        "bfloat16 in turns": {"model": {"dtype": "bfloat16"}, "cluster": {"share_gpus": True}},
+        "lora": {"model": {"lora": {"rank": 3}}},
+    }.get(kind, {})
+    straight, _ = on_ranks(saved_and_continued, tied, [], **sections)
+    resumed, _ = on_ranks(saved_and_continued, tied, straight[0], **sections)
+    assert resumed == straight and straight[0] != straight[2]
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_one_rank_trains_inside_the_driver(train, stage):
     algo = {"estimator": "gae", "kl_coef": 0.1}

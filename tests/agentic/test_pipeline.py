@@ -95,7 +95,7 @@ def test_one_seed_gives_one_run(train):
 
 
 def test_warm_up_evaluation_and_worker_counts_change_no_training(train):
-    env = {"type": "toy_envs:Global"}
+    env = {"type": "toy_envs:Global", "isolation": "inline"}
     expected = training_files(train(env))
     assert training_files(train(env, debug=False, eval={"every": 0})) == expected
     assert training_files(train(env | {"type": "toy_envs:AsyncGlobal"})) == expected
@@ -104,7 +104,7 @@ def test_warm_up_evaluation_and_worker_counts_change_no_training(train):
 
 
 def test_a_group_gets_one_task_and_a_slot_keeps_its_env(train):
-    run = train({"type": "toy_envs:Global"})
+    run = train({"type": "toy_envs:Global", "isolation": "inline"})
     seen = [episode["turns"][0]["observation"] for episode in read_episodes(run, 2)]
     assert [len(set(part)) for part in (seen[:3], seen[3:], seen)] == [1, 1, 2]
     assert {text.split()[0] for text in seen} == {"2"}
@@ -192,7 +192,7 @@ def test_the_warm_up_catches_a_wrong_mask(train, model_of, monkeypatch, dtype):
 def test_a_used_folder_is_left_alone(train, llama):
     run = train()
     before = results(run)
-    with pytest.raises(ConfigError, match="already holds"):
+    with pytest.raises(ConfigError, match="seed was 0 and is now 1"):
         roll.train(make_config(llama, output_dir=run, seed=1))
     assert results(run) == before
 
@@ -217,7 +217,9 @@ def test_a_foreign_tokenizer_is_named(train, model_of):
 
 def test_envs_may_block_and_bring_their_own_event_loops(train):
     async def notebook():
-        return train({"type": "toy_envs:Blocking", "timeout": 0.3}, eval={"every": 0})
+        return train(
+            {"type": "toy_envs:Blocking", "timeout": 0.3, "isolation": "inline"}, eval={"every": 0}
+        )
 
     assert {episode["end"] for episode in read_episodes(asyncio.run(notebook()), 1)} == {
         "terminated"

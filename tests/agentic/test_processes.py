@@ -101,14 +101,16 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_pat
     (tmp_path / "closed").unlink()  # left by the evaluation
     process.send_signal(stop)
     finish(process, status=1 if stop == signal.SIGTERM else -stop)
-    wait_for(lambda: not any(map(alive, children)))
+    wait_for(lambda: not any(map(alive, children)), 30)
     assert (tmp_path / "closed").exists() == (stop == signal.SIGTERM)
     assert not list(home.glob("*ray*"))
 
 
-def test_sigterm_stops_a_run_that_is_stuck_in_an_env(start, tmp_path):
+def test_a_second_sigterm_stops_a_run_that_is_stuck_in_an_env(start, tmp_path):
     process = start(env=witness(tmp_path, pause=3600))
     wait_for((tmp_path / "seen").exists)
+    process.terminate()
+    assert any("Finishing this step" in line for line in process.stderr)
     process.terminate()
     assert "Traceback" not in finish(process, status=1)
     assert (tmp_path / "closed").exists()
@@ -132,9 +134,12 @@ def test_a_failed_run_exits_with_its_cause(start):
     assert "cause: ValueError: boom" in finish(start(env=env), status=1)
 
 
-def test_pdb_opens_in_an_env_and_q_quits(start):
-    output = finish(start(env={"type": "toy_envs:Debugged"}), status=1, typed="p self.text\nq\n")
-    assert "(Pdb) 'Row'" in output and output.count("(Pdb)") == 2
+@pytest.mark.parametrize("isolation", ["auto", pytest.param("inline", marks=pytest.mark.slow)])
+def test_pdb_opens_in_an_env_with_no_deadline_and_q_quits(start, isolation):
+    env = {"type": "toy_envs:Debugged", "isolation": isolation, "timeout": 1}
+    typed = "p self.text\n!import time; time.sleep(2)\nc\nq\n"
+    output = finish(start(env=env), status=1, typed=typed)
+    assert "(Pdb) 'Row'" in output and output.count("(Pdb)") == 4 and "failed" not in output
 
 
 def test_a_terminal_gets_a_live_bar(start):

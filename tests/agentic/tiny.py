@@ -122,3 +122,9 @@ def results(run):
     """The bytes of a run's episodes and weights."""
     files = [*Path(run, "episodes").iterdir(), Path(run, "model", "model.safetensors")]
     return {file.name: file.read_bytes() for file in files}
+
+
+def everything(run):
+    """With the metrics, times aside."""
+    lines = [{k: v for k, v in m.items() if not k.startswith("time/")} for m in read_metrics(run)]
+    return results(run) | {"metrics": lines}

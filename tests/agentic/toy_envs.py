@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -229,3 +230,77 @@ class Colours:
     def step(self, action):
         right = action.strip() == self.answer
         return "", float(right), True, False, {"metrics": {"success": right}}
+
+
+class Veteran(Chatter):
+    """What it shows and pays depends on how many episodes it has played, and on its own dice."""
+
+    def __init__(self, pause=0.0):
+        super().__init__()
+        self.episodes, self.dice, self.pause = 0, random.Random(7), pause
+
+    def get_state(self):
+        return {"episodes": self.episodes, "dice": self.dice}
+
+    def set_state(self, state):
+        self.episodes, self.dice = state["episodes"], state["dice"]
+
+    def reset(self, seed):
+        self.episodes += 1
+        text, info = super().reset(seed)
+        return f"{text} {self.episodes}", info
+
+    def step(self, action):
+        time.sleep(self.pause)
+        text, reward, *rest = super().step(action)
+        return f"{text} {self.dice.randrange(99)}", reward * (1 + self.episodes % 3), *rest
+
+
+class Stuck(Veteran):
+    """On every fourth seed, its step fails in a way that only isolation survives."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def reset(self, seed):
+        self.fails = seed % 4 == 0
+        return super().reset(seed)
+
+    def step(self, action):
+        if self.fails and self.how == "to_thread":
+            return asyncio.to_thread(time.sleep, 3600)
+        while self.fails:
+            {"sleep": time.sleep, "spin": abs, "exit": os._exit}[self.how](77)
+        return super().step(action)
+
+
+class Crowded(Chatter):
+    """Reports how many of its kind are in a step at once, and on which thread it is."""
+
+    inside: ClassVar[set] = set()
+
+    def __init__(self):
+        super().__init__()
+        self.thread, self.ballast = threading.get_ident(), os.urandom(2**20)
+
+    def step(self, action):
+        self.inside.add(self)
+        time.sleep(0.002)
+        facts = {"crowd": len(self.inside), "moved": threading.get_ident() != self.thread}
+        self.inside.remove(self)
+        return "", 0.0, True, False, {"metrics": facts}
+
+
+class Drawn(Chatter):
+    def __init__(self):
+        super().__init__(text=str(random.random()))
+
+
+class Payer(Chatter):
+    def __init__(self, pay=0):
+        super().__init__()
+        self.pay = pay
+
+    def step(self, action):
+        return "", self.pay, True, False, {}

@@ -1,0 +1,92 @@
+"""An env with a thread of its own. Its `async` methods still run on the worker's event loop."""
+
+import asyncio
+import sys
+import threading
+from bdb import BdbQuit
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any
+
+from roll.envs.generators import SharedGenerators
+from roll.envs.inline import InlineEnv
+from roll.envs.loops import DEBUGGING
+
+
+class ThreadEnv(InlineEnv):
+    def __init__(self, type: str) -> None:
+        super().__init__(type)
+        self._generators = SharedGenerators()
+        self._thread, self._last = _Thread(), Future[Any]()
+        _one_debugger_at_a_time()
+
+    def release(self) -> None:
+        self._thread.jobs.put(None)
+
+    async def _run(self, function: Callable[[], Any]) -> Any:
+        if self._last.running():  # it is stuck, and `close` may be what frees it
+            self.release()
+            self._thread = _Thread()
+        self._last = self._thread.submit(function)
+        return await asyncio.wrap_future(self._last)
+
+
+class DaemonExecutor(ThreadPoolExecutor):
+    """For asyncio.to_thread. Python would wait at exit for the usual pool's stuck threads."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        thread = _Thread()
+        future = thread.submit(partial(function, *args, **kwargs))
+        thread.jobs.put(None)
+        return future
+
+
+class _Thread(threading.Thread):
+    user_quit = False
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.debugs = _Thread.user_quit = False
+        self.start()
+
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
+        self.jobs.put((function, future := Future[Any]()))
+        return future
+
+    def run(self) -> None:
+        for function, future in iter(self.jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._attempt(function))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    def _attempt(self, function: Callable[[], Any]) -> Any:
+        try:
+            return function()
+        except BdbQuit:
+            _Thread.user_quit = True
+            raise
+        except StopIteration as error:  # no asyncio future can hold it
+            raise RuntimeError("the env raised StopIteration") from error
+        finally:
+            if self.debugs:
+                sys.settrace(None)
+                self.debugs = False
+                DEBUGGING.release()
+
+
+@cache
+def _one_debugger_at_a_time() -> None:
+    """A whole group reaches a breakpoint at once, and there is one terminal."""
+
+    def hook(event: str, _: Any) -> None:
+        if event == "pdb.Pdb" and isinstance(thread := threading.current_thread(), _Thread):
+            thread.debugs = thread.debugs or DEBUGGING.acquire()
+            if _Thread.user_quit:
+                raise BdbQuit
+
+    sys.addaudithook(hook)

@@ -1,0 +1,104 @@
+"""The files of a run folder, on a disk or in a bucket. Names are relative, with / between parts."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from roll.errors import ConfigError, RunError
+
+_EXTRAS = {"s3": "s3", "gs": "gcs"}
+
+
+class Files:
+    def __init__(self, url: str | Path) -> None:
+        scheme, in_bucket, _ = str(url).partition("://")
+        self.disk = None if in_bucket else Path(url).expanduser().absolute()
+        self.url = str(self.disk or url).rstrip("/")
+        if not in_bucket:
+            self.fs, self._root = fsspec.filesystem("file"), self.url
+            return
+        if scheme not in _EXTRAS:
+            raise ConfigError(f"output_dir is a folder, s3://... or gs://..., not {scheme}://...")
+        try:
+            # Other processes write here too, so nothing may be remembered.
+            fresh = {"use_listings_cache": False, "skip_instance_cache": True}
+            self.fs, self._root = fsspec.url_to_fs(self.url, **fresh)
+        except ImportError:
+            raise ConfigError(
+                f"output_dir: {scheme}:// needs `pip install '.[{_EXTRAS[scheme]}]'` in the clone"
+            ) from None
+
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return self.fs.exists(self.path(name))
+
+    def names(self, folder: str) -> list[str]:
+        """Of the files in it, at any depth."""
+        return [found.removeprefix(self.path("")) for found in self.fs.find(self.path(folder))]
+
+    def read(self, name: str) -> bytes:
+        return self.fs.cat_file(self.path(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(data)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Any]:
+        """The file appears whole or not at all, and then outlasts a power cut."""
+        try:
+            if not self.disk:
+                upload = self.fs.open(self.path(name), "wb", autocommit=False)
+                with upload:
+                    yield upload
+                upload.commit()
+                return
+            target = self.disk / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with (draft := Path(f"{target}.{os.getpid()}.partial")).open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except Exception as error:  # each store has error types of its own
+            raise RunError(f"Can't write {self.url}/{name}: {error}") from None
+
+    def remove(self, name: str) -> None:
+        """A file, or a folder with all in it."""
+        if self.disk and (self.disk / name).is_dir():
+            shutil.rmtree(self.disk / name)
+        for each in self.names(name):
+            with suppress(FileNotFoundError):
+                self.fs.rm_file(self.path(each))
+
+
+class Journal:
+    """A file that grows. A bucket can't append, so there `publish` writes it all again."""
+
+    def __init__(self, files: Files, name: str) -> None:
+        self._files, self._name = files, name
+        self._data = bytearray(files.read(name) if not files.disk and files.exists(name) else b"")
+        self._published = len(self._data)
+
+    def write(self, data: bytes) -> None:
+        if not self._files.disk:
+            self._data += data
+            return
+        try:
+            (file := self._files.disk / self._name).parent.mkdir(exist_ok=True)
+            with file.open("ab") as output:
+                output.write(data)
+        except OSError as error:
+            raise RunError(f"Can't write {file}: {error}") from None
+
+    def publish(self) -> None:
+        if (size := len(self._data)) > self._published:
+            self._files.write(self._name, bytes(self._data))
+            self._published = size

@@ -1,0 +1,64 @@
+"""Reads and sets one parameter's master and moments, which ZeRO 1 to 3 keep in flat shards."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roll.training.ranks import Ranks
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ShardedMasters:
+    def __init__(self, engine: Any, ranks: Ranks) -> None:
+        self._zero, self._ranks = engine.optimizer, ranks
+        self._adam, self._stage = self._zero.optimizer, engine.zero_optimization_stage()
+        self._linked = False
+
+    def get_state(self, parameter: Any) -> dict[str, Tensor]:
+        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+        state = {"weight": safe_get_full_fp32_param(parameter)}
+        if stepped := next(filter(None, self._adam.state.values()), None):
+            self._link()
+            state |= {key: safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
+            state["step"] = stepped["step"]  # the shards all step together
+        return state
+
+    def set_state(self, parameter: Any, state: dict[str, Tensor]) -> None:
+        from deepspeed import utils, zero
+
+        if "step" in state and not any(self._adam.state.values()):
+            self._allocate(state["step"])
+        with zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.copy_(state["weight"])
+        set_master, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self._stage == 3:  # where those fail on a size that the ranks don't divide
+            set_master = utils.safe_set_local_fp32_param
+            set_moment = utils.safe_set_local_optimizer_state
+            state = {key: self._own_shard(state[key]) for key in state.keys() - {"step"}}
+        set_master(parameter, state["weight"])
+        for key in filter(state.__contains__, _MOMENTS):
+            set_moment(parameter, state[key], key)
+
+    def _allocate(self, step: Tensor) -> None:
+        """What Adam's first step would."""
+        zero, stage_3 = self._zero, self._stage == 3
+        shards = (
+            zero.fp32_partitioned_groups_flat if stage_3 else zero.single_partition_of_fp32_groups
+        )
+        for shard in shards:
+            moments = {key: torch.zeros_like(shard) for key in _MOMENTS}
+            self._adam.state[shard] = {"step": step.to(shard.device, copy=True), **moments}
+        self._link()
+
+    def _link(self) -> None:
+        """DeepSpeed links parameters to their moments before the value head's group has any."""
+        if self._stage < 3 and not self._linked:
+            self._zero._relink_hp_params_optimizer_state()
+            self._linked = True
+
+    def _own_shard(self, whole: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._ranks.count))
+        return padded.chunk(self._ranks.count)[self._ranks.index]
