@@ -86,12 +86,20 @@ def _guarded(args: argparse.Namespace) -> int:
     return 0
 
 
-def _again(args: argparse.Namespace, folder: str) -> str:
+def _again(args: argparse.Namespace, config: Any, folder: str) -> str:
     """The command that continues in this folder."""
+    from roll.config.secrets import HIDDEN, Redactor
+
+    def shown(word: str) -> str:
+        key, _, value = word.partition("=")
+        is_secret = redact(word) != word or any(each in value for each in redact.in_config if each)
+        return f"{key}={HIDDEN}" if is_secret else word
+
+    redact = Redactor(config.model_dump())
     if not re.fullmatch(r"[\w/.:-]+", folder, re.ASCII):
         folder = "'{}'".format(folder.replace("'", "\\'").replace("${", "\\${"))  # for Hydra
     kept = [word for word in args.overrides if not word.lstrip("+").startswith("output_dir=")]
-    words = ["roll", args.command, "--config-name", str(args.config_name), *kept]
+    words = ["roll", args.command, "--config-name", str(args.config_name), *map(shown, kept)]
     return f"run: {shlex.join([*words, f'output_dir={folder}'])}"
 
 
@@ -99,11 +107,11 @@ def _run(args: argparse.Namespace, config: Any) -> None:
     if args.command == "train":
         from roll.launch import Launch
 
-        Launch(config, command=partial(_again, args)).run()
+        Launch(config, command=partial(_again, args, config)).run()
     elif args.command == "sweep":
         from roll.sweep import sweep
 
-        sweep(config, args.config_name, args.overrides, partial(_again, args))
+        sweep(config, args.config_name, args.overrides, partial(_again, args, config))
     elif args.command == "rollout":
         [first, *_] = roll.read_episodes(roll.evaluate(config), 0, "eval")
         print(f"\nThe first episode:\n{roll.transcript(config, first)}")

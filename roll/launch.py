@@ -67,9 +67,9 @@ def variables_of(config: Config) -> dict[str, str]:
 
 def check(config: Config, trains: bool = True) -> str:
     """Checks all that needs no worker. Returns the model's folder, unless a server has it."""
-    check_envs(config.envs, config.sampler.backend == "random")
     if trains:
         check_trainer(config)
+    check_envs(config.envs, config.sampler.backend == "random")
     check_sampler(config)
     if config.sampler.backend == "openai":
         return ""
@@ -200,6 +200,7 @@ def _describe(config: Config) -> str:
 
 
 def _stop(loop: asyncio.AbstractEventLoop, parts: Parts) -> None:
+    loop.set_exception_handler(lambda *_: None)  # the task that an interrupt hit would report it
     for task in asyncio.all_tasks(loop):  # an interrupt leaves them ready to go on
         task.cancel()
     loop.run_until_complete(parts.close())

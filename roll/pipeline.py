@@ -115,6 +115,7 @@ class Pipeline:
 
     async def save(self, step: int) -> None:
         await self.crew.make_room()
+        self.check_lock()
         await self.saver.save(step, self.progress)
         self.saved = step
         if self.config.takes_turns:

@@ -49,6 +49,7 @@ def sweep(base: Config, name: str, overrides: list[str], command: Callable[[str]
         files = Files(base.output_dir)
         enter(locked(files, base.checkpoint.lease))
         check_unused(files)
+        earlier = _earlier_ends(files)
         configs = {}
         for trial, point in settings.items():
             own = {"exp_name": base.exp_name, "output_dir": f"{files.url}/{trial}"}
@@ -58,7 +59,7 @@ def sweep(base: Config, name: str, overrides: list[str], command: Callable[[str]
         again = f"To continue, {command(files.url)}"
         log.info("A sweep of %d trials in %s. %s", count, files.url, again)
 
-        settled = _settled(files, configs)
+        settled = _settled(earlier, configs)
         ends: dict[str, str] = {}
 
         def note(news: dict[str, str]) -> None:
@@ -75,7 +76,7 @@ def sweep(base: Config, name: str, overrides: list[str], command: Callable[[str]
         from roll.cluster.tune import run_trials
 
         with stop_signals(flag.touch):
-            run_trials(configs, plan, train, ended)
+            run_trials(configs, plan, variables, train, ended)
         rows = _results(settings, configs, ends, plan)
         print(f"\n{tabulate(rows, 'keys', disable_numparse=True)}")
         files.write("results.csv", _as_csv(rows))
@@ -101,13 +102,25 @@ def _checked(trial: str, name: str, overrides: list[str], settings: dict[str, An
     return config.model_copy(update={"threads": threads, "sweep": None})
 
 
-def _settled(files: Files, configs: dict[str, Config]) -> dict[str, str]:
+def _earlier_ends(files: Files) -> dict[str, str]:
+    if not (files.exists("sweep.json") or files.exists("results.csv")):
+        return {}
+    try:
+        return dict(json.loads(files.read("sweep.json"))["ends"])
+    except (OSError, ValueError, LookupError, TypeError):
+        raise ConfigError(
+            f"output_dir: {files.url} holds a sweep.json or results.csv that isn't a sweep's. "
+            "Choose another folder."
+        ) from None
+
+
+def _settled(ends: dict[str, str], configs: dict[str, Config]) -> dict[str, str]:
     """How the trials ended that are not to go on."""
-    ends = json.loads(files.read("sweep.json"))["ends"] if files.exists("sweep.json") else {}
     settled = {}
     for trial, config in configs.items():
         steps = len(read_metrics(Files(config.output_dir))) - 1
-        if ends.get(trial) == ("done" if steps == config.max_steps else "stopped early"):
+        end = "done" if steps == config.max_steps else "stopped early"
+        if ends.get(trial) == end and steps >= 0:
             settled[trial] = ends[trial]
     return settled
 
@@ -122,19 +135,18 @@ class _Trials:
     stop_flag: Path
     settled: dict[str, str]
 
-    def train(self, trial: str, report: Callable[[int, float], None]) -> str:
+    def train(self, trial: str, report: Callable[[dict[str, Any]], None]) -> str:
         config, metric = self.configs[trial], self.plan.metric
         told = -1
 
-        def tell(step: int, metrics: dict[str, float]) -> None:
+        def tell(step: int, metrics: dict[str, float], past: bool = False) -> None:
             nonlocal told
             if metric in metrics and told < step < config.max_steps:  # the last must get to save
-                report(told := step, metrics[metric])
+                told = step
+                report({"step": step, "score": metrics[metric], "past": past})
 
-        with environment(config.system_envs):
-            past = read_metrics(Files(config.output_dir))
-        for metrics in past:  # early stopping compares with every trial's past
-            tell(metrics["step"], metrics)
+        for metrics in read_metrics(Files(config.output_dir)):
+            tell(metrics["step"], metrics, past=True)
         if trial in self.settled:
             return self.settled[trial]
         if self.stop_flag.exists():

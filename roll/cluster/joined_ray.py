@@ -12,6 +12,7 @@ from roll.errors import ConfigError
 
 # Beside .gitignore's and .rayignore's: what is large, and what no env reads.
 _LEFT_BEHIND = [".venv*", "/outputs", "*.safetensors", "pytorch_model*.bin", "**/episodes/*.jsonl"]
+_LEFT_BEHIND += ["**/checkpoints/step-*", ".lock"]  # even reading the lock's file would release it
 
 
 @contextmanager

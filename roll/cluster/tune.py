@@ -15,24 +15,28 @@ from roll.cluster.layout import Bundle, Seat, check_fit, lay_out
 from roll.cluster.ray_places import bucket_variables, node_resources
 from roll.config.schema import Config, SweepConfig
 
-Report = Callable[[int, float], None]  # a step, and the sweep's metric at it
+Report = Callable[[dict[str, Any]], None]  # a step, its score, and whether that is from the past
 Train = Callable[[str, Report], str]  # from a trial's name to how it ended
 
 _QUIET = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "1"}
 
 
 def run_trials(
-    configs: dict[str, Config], sweep: SweepConfig, train: Train, ended: Callable[[str, str], None]
+    configs: dict[str, Config],
+    sweep: SweepConfig,
+    variables: dict[str, str],
+    train: Train,
+    ended: Callable[[str, str], None],
 ) -> None:
     """Calls `train` in an actor on this node for each, and `ended` here as soon as it has."""
     groups = {name: _bundles(config, sweep) for name, config in configs.items()}
-    folder, path, variables = os.getcwd(), list(sys.path), bucket_variables()
+    folder, path, variables = os.getcwd(), list(sys.path), bucket_variables() | variables
 
     def trial(chosen: dict[str, str]) -> dict[str, str]:
         os.chdir(folder)
         sys.path[:] = dict.fromkeys([*path, *sys.path])
         os.environ.update(variables)
-        return {"end": train(chosen["name"], lambda n, x: tune.report({"step": n, "score": x}))}
+        return {"end": train(chosen["name"], tune.report)}
 
     class Watcher(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
@@ -46,7 +50,7 @@ def run_trials(
     scheduler = None
     if early := sweep.early_stopping:
         longest = max(early.grace_steps, *(config.max_steps for config in configs.values()))
-        scheduler = ASHAScheduler(
+        scheduler = _Scheduler(
             "step", "score", sweep.mode, longest, early.grace_steps, early.reduction_factor
         )
     lenient = {"TUNE_DISABLE_STRICT_METRIC_CHECKING": "1"}  # a trial's last report has no score
@@ -61,6 +65,13 @@ def run_trials(
             ),
             run_config=tune.RunConfig(storage_path=scratch, callbacks=[Watcher()], verbose=0),
         ).fit()
+
+
+class _Scheduler(ASHAScheduler):
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        """A continued sweep notes each trial's past scores, but doesn't judge them again."""
+        decision = super().on_trial_result(tune_controller, trial, result)
+        return self.CONTINUE if result.get("past") else decision
 
 
 def _bundles(config: Config, sweep: SweepConfig) -> list[dict[str, float]]:

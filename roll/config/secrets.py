@@ -25,7 +25,8 @@ class Redactor:
     """Hides the secrets of a config and of the environment, wherever they were copied."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        secrets = {*_find(config, ""), *_find(dict(os.environ), "")}
+        self.in_config = set(_find(config, ""))
+        secrets = {*self.in_config, *_find(dict(os.environ), "")}
         long = sorted((s for s in secrets if len(s) >= _SHORTEST), key=len, reverse=True)
         self._pattern = re.compile("|".join([*map(re.escape, long), *_SECRET_FORMS]))
 
@@ -48,7 +49,7 @@ def _inherit(parent: str, name: Any) -> str:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    if type(value) not in (str, int):
+    if type(value) not in (str, int) or (type(value) is int and key.endswith("tokens")):
         return False
     doubtful = _DOUBTFUL_NAME.search(key) and _KEY_LIKE.fullmatch(str(value))
     return bool(doubtful or _SECRET_NAME.search(key))

@@ -7,8 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 import traceback
 from contextlib import suppress
 from functools import partial
@@ -29,16 +27,8 @@ class ProcessEnv:
         self._socket.setblocking(False)
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    __name__,
-                    type,
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                ],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-P", "-m", __name__, type, str(theirs.fileno())],
+                stdin=subprocess.PIPE,  # it closes if this process dies
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C spares it, and what it starts is killed with it
@@ -55,7 +45,7 @@ class ProcessEnv:
     def release(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._process.communicate()
         self._socket.close()
 
     async def _call(self, method: str, *args: Any) -> Any:
@@ -88,13 +78,12 @@ def _pack(message: Any) -> bytes:
     return len(data).to_bytes(8) + data
 
 
-def _serve(type: str, descriptor: int, parent: int) -> None:
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+def _serve(type: str, descriptor: int) -> None:
+    if not os.fork():  # not a thread, which an env that holds the GIL would keep from running
+        os.close(descriptor)
+        os.read(0, 1)
         os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(descriptor, False)
     env, loop = InlineEnv(type), asyncio.new_event_loop()
     channel = socket.socket(fileno=descriptor).makefile("rwb")
@@ -111,4 +100,4 @@ def _serve(type: str, descriptor: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], *map(int, sys.argv[2:]))
+    _serve(sys.argv[1], int(sys.argv[2]))

@@ -31,6 +31,7 @@ class Checkpoints:
         manifest, self._sums = {"format": FORMAT, "step": step, "files": self._sums}, {}
         text = json.dumps(manifest | {"sha256": _own_sum(manifest)}, indent=1)
         self._files.write(f"{_folder(step)}/{_MANIFEST}", text.encode())
+        self._files.write("run.json", json.dumps({"format": FORMAT, "saved": True}).encode())
         for older in self._steps(_MANIFEST)[:-keep]:
             self._remove(older)
 
@@ -42,15 +43,14 @@ class Checkpoints:
 
     def last_whole(self) -> int | None:
         """Its step, or None for a run that never got to save."""
-        steps = self._steps()
-        for step in reversed(steps):
+        for step in reversed(self._steps()):
             if not (damage := self._damage(step)):
                 return step
             log.warning("%s is not whole: %s", _folder(step), damage)
-        if self._steps(_MANIFEST) or len(steps) > 1 or self._files.names("model"):
+        if self._steps(_MANIFEST) or json.loads(self._files.read("run.json")).get("saved"):
             raise ConfigError(
-                f"output_dir: {self._files.url} has no whole checkpoint to continue from. Choose "
-                "another folder, or delete its checkpoints/ and model/ to start again."
+                f"output_dir: {self._files.url} has no whole checkpoint to continue from. "
+                "To start again, choose another folder."
             )
         return None
 

@@ -67,6 +67,8 @@ class Files:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
+            os.fsync(folder := os.open(target.parent, os.O_RDONLY))
+            os.close(folder)
         except Exception as error:  # each store has error types of its own
             raise RunError(f"Can't write {self.url}/{name}: {error}") from None
 

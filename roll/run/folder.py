@@ -75,7 +75,7 @@ def check_same(config: Config, saved: Config, files: Files) -> None:
 
 
 def write_config(files: Files, config: Config, trains: bool) -> None:
-    if trains:
+    if trains and not files.exists("run.json"):
         files.write("run.json", json.dumps({"format": FORMAT}).encode())
     files.write("config.yaml", as_yaml(_public(config)).encode())
 

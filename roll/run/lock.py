@@ -89,10 +89,10 @@ class _Lease:
                 self._put(0)
 
     def _wait_out(self, name: str) -> None:
-        """Only a renewal shows that the holder lives. Its clock may be ahead, so don't trust it."""
+        """Only a renewal shows that the holder lives. Its clock may differ from ours."""
         seen = self._files.read(name)
         lease = json.loads(seen)
-        left = min(lease["expires"] - time.time(), lease["seconds"])
+        left = lease["seconds"]
         if left > 0:
             log.info("Waiting up to %.0f s for the lease of %s to end", left, lease["owner"])
         until = time.monotonic() + left

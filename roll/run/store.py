@@ -1,6 +1,7 @@
 """Writes episodes, images, checkpoints and the model to the run folder, and defines their files."""
 
 import json
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from roll.records import Chunk, Episode, Picture, Split, Turn, plain_ids
 from roll.run.checkpoints import Checkpoints
 from roll.run.files import Files
+
+_EXPORTED = re.compile(r"\w+/(adapter_)?(config\.json|model[\w-]*\.safetensors.*)|.*\.partial")
 
 
 class EpisodeStore:
@@ -30,9 +33,10 @@ class EpisodeStore:
     def add_to_export(self, chunk: Chunk | None) -> bool:
         """Whether more is to come."""
         name, data = chunk or ("", b"")
-        if not self._exporting:  # an extended run has an older export
-            self._files.remove("model")
-            self._files.remove("adapter")
+        if not self._exporting:  # an older export must not mix with this one
+            for old in sorted(self._files.names("model") + self._files.names("adapter")):
+                if _EXPORTED.fullmatch(old):
+                    self._files.remove(old)
         if name != self._exporting:
             self._open.close()
             self._file: Any = name and self._open.enter_context(self._files.writing(name))

@@ -96,7 +96,7 @@ def test_a_file_as_people_save_it(load, text):
         ("", "max_steps=true", "max_steps"),
         ("", "max_steps=2.5", "max_steps"),
         ("", "rollout=3", "rollout needs `key: value` pairs"),
-        ("", "sampler.backend=sglang", "supports 'auto', 'torch' or 'vllm'"),
+        ("", "sampler.backend=sglang", "supports 'auto', 'torch', 'vllm'"),
         ("", "profiler_output_dir=here", "not supported in this version"),
         ("", "model.lora.rnak=4", "Did you mean rank"),
         ("", "rollout.lag=2", "supports 0 or 1"),
@@ -172,6 +172,7 @@ def test_harmless_values_are_kept():
         "path": "/models/hf_SmolLM2-135M-Instruct",
         "stop_token": "</answer>",
         "max_token": 512,
+        "pack_tokens": 10_000_000,
         "secret": 42,
         "answer_key": "solution",
         "contact": "mailto:bob@example.com",
@@ -192,7 +193,7 @@ def test_a_section_can_be_dropped_beside_a_folder_of_its_name(load, tmp_path):
 
 
 def test_the_docs_list_every_key_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/config.md").read_text().partition("## Keys")[2]
     documented = dict(re.findall(r"^\| `([\w.]+)` \| `?(.+?)`? \|", page, re.MULTILINE))
     paths = list(all_keys())
     leaves = [p for p in paths if not any(len(q) > len(p) and q[: len(p)] == p for q in paths)]

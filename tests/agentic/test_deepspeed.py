@@ -192,7 +192,16 @@ def saved_and_continued(rank, model_dir, pieces, **sections):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("kind", ["plain", "bfloat16 in turns", "lora", "offload"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "plain",
+        *(
+            pytest.param(k, marks=pytest.mark.slow)
+            for k in ("bfloat16 in turns", "lora", "offload")
+        ),
+    ],
+)
 def test_two_ranks_continue_bit_for_bit(on_ranks, model_of, stage, kind):
     tied = model_of("llama", tie_word_embeddings=True)
     offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}

@@ -15,9 +15,12 @@ from commands import alive, finish, wait_for, witness
 from tiny import results
 from tiny_vision import make_vision_model
 
+from roll.cluster import reaper
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_every_placement_gives_the_same_run(start, tmp_path):
     placements = {
         "one": ["~cluster"],
@@ -89,7 +92,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_pat
     children = driver.children(recursive=True)
 
     # The dashboard process is the one that would ask the metadata services.
-    daemons = driver.children()
+    daemons = [each for each in driver.children() if reaper.__file__ not in each.cmdline()]
     assert any("dashboard.py" in " ".join(daemon.cmdline()) for daemon in daemons)
     for given in (daemon.environ() for daemon in daemons):
         assert Path(given["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
@@ -116,6 +119,7 @@ def test_a_second_sigterm_stops_a_run_that_is_stuck_in_an_env(start, tmp_path):
     assert (tmp_path / "closed").exists()
 
 
+@pytest.mark.slow
 def test_an_error_in_an_actor_is_one_message(start):
     output = finish(start("cluster.remote_env=false", "sampler.cache_gb=1e-6"), status=2)
     assert "error: sampler.cache_gb" in output and "Traceback" not in output

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import everything, read_metrics
+from tiny import everything, read_metrics, settings
 from tiny_vision import make_vision_model
 
 import roll
 from roll import ConfigError, RunError
+from roll.cli import main
 from roll.training.trainer import Trainer
 
 VETERAN = {"type": "toy_envs:Veteran"}
@@ -138,13 +139,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, run, capsys, na
     assert f"step-000002 is not whole: {name}" in printed and "from step 1" in printed
 
 
-@pytest.mark.parametrize("lost", ["checkpoints", "checkpoints/step-000002/rollout.json"])
-def test_with_no_whole_checkpoint_nothing_is_overwritten(train, run, lost):
-    path = Path(train(output_dir=run), lost)
+@pytest.mark.parametrize("lost", ["", "step-000002/rollout.json", "step-000002/manifest.json"])
+def test_with_no_whole_checkpoint_nothing_is_overwritten(train, crash, run, lost):
+    crash(4, **SIX)
+    path = Path(run, "checkpoints", lost)
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     before = contents(run)
     with pytest.raises(ConfigError, match="no whole checkpoint"):
-        train(output_dir=run)
+        train(output_dir=run, **SIX)
     assert contents(run) == before
 
 
@@ -182,6 +184,20 @@ def test_a_users_own_files_are_no_run(train, tmp_path):
     with pytest.raises(ConfigError, match=r"already holds config\.yaml"):
         train(output_dir=str(tmp_path))
     assert contents(tmp_path) == {tmp_path / "config.yaml": b"seed: 1"}
+
+
+def test_a_users_file_beside_the_model_stays(train, run):
+    (card := Path(train(output_dir=run, max_steps=0), "model/README.md")).write_text("mine")
+    train(output_dir=run, max_steps=1)
+    assert card.read_text() == "mine"
+
+
+def test_the_command_to_continue_shows_no_secret(llama, run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    (file := tmp_path / "mine.yaml").write_text(json.dumps(settings(llama, output_dir=run)))
+    assert main(["train", "--config-name", str(file), "max_steps=0", "vars.password=hunter2"]) == 0
+    assert f"max_steps=0 'vars.password=<hidden>' output_dir={run}" in capsys.readouterr().out
+    assert not any(b"hunter2" in data for data in contents(run).values())
 
 
 def test_a_later_format_is_refused(train, run):

@@ -57,6 +57,13 @@ def test_a_bad_space_is_refused_before_any_trial(llama, tmp_path, space, message
     assert not list(tmp_path.iterdir())
 
 
+def test_a_users_own_results_are_not_overwritten(llama, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    given = settings(llama, output_dir=str(tmp_path), sweep={"space": {"seed": [1]}})
+    with pytest.raises(roll.ConfigError, match="isn't a sweep's"):
+        sweep(roll.load_config(given), given, [], str)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_an_interrupted_sweep_continues_each_trial_where_it_was(start, train, tmp_path, stop):

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import re
+import signal
 from dataclasses import replace
 
 import psutil
@@ -85,6 +87,27 @@ def test_ray_vllm_and_two_deepspeed_ranks_agree_after_large_updates(
     assert largest_gap(run / "model", read_episodes(run, 4, "eval"), 1.0) < 1e-3
     assert {turn["version"] for e in read_episodes(run, 4) for turn in e["turns"]} == {3}
     wait_for(lambda: not any(map(alive, children)), 20)
+
+
+def test_a_dead_engine_is_replaced_and_ctrl_c_saves(start, models, tmp_path):
+    sections = {"model": {"path": models[False]}, "rollout": ROLLOUT, "sampler": VLLM}
+    process = start(
+        "cluster.remote_train=false", "max_steps=9999", sections=sections, start_new_session=True
+    )
+
+    def go_on():
+        steps = len(list(tmp_path.glob("run/episodes/train*")))
+        file = tmp_path / f"run/episodes/train-{steps + 3:06d}.jsonl"
+        wait_for(lambda: file.exists() or process.poll() is not None, 500)
+
+    go_on()
+    [engine] = [p for p in psutil.Process(process.pid).children(True) if "EngineCo" in p.name()]
+    engine.kill()
+    go_on()
+    os.killpg(process.pid, signal.SIGINT)
+    output = finish(process, status=1)
+    assert "restart 1 of 3" in output and "Stopped, with step" in output
+    assert max(line["policy/logprob_gap"] for line in read_metrics(tmp_path / "run")[1:]) < 1e-3
 
 
 def test_in_the_driver_with_lag_and_tensor_parallelism(start, models, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -256,6 +257,10 @@ class Veteran(Chatter):
         return f"{text} {self.dice.randrange(99)}", reward * (1 + self.episodes % 3), *rest
 
 
+def _hold_the_gil(size):
+    re.match("(a+)+$", "a" * size + "b")
+
+
 class Stuck(Veteran):
     """On every fourth seed, its step fails in a way that only isolation survives."""
 
@@ -271,7 +276,7 @@ class Stuck(Veteran):
         if self.fails and self.how == "to_thread":
             return asyncio.to_thread(time.sleep, 3600)
         while self.fails:
-            {"sleep": time.sleep, "spin": abs, "exit": os._exit}[self.how](77)
+            {"sleep": time.sleep, "spin": _hold_the_gil, "exit": os._exit}[self.how](77)
         return super().step(action)
 
 
@@ -301,6 +306,7 @@ class Payer(Chatter):
     def __init__(self, pay=0):
         super().__init__()
         self.pay = pay
+        assert "roll-ray" not in os.environ["HOME"]  # a trial must get the user's back
 
     def step(self, action):
         return "", self.pay, True, False, {}

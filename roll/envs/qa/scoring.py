@@ -4,6 +4,7 @@ import inspect
 import re
 import threading
 from collections.abc import Callable
+from decimal import Decimal
 
 from roll.envs.lookup import find
 from roll.envs.qa.scorer_process import OutOfTime, score_here, score_in_process
@@ -119,6 +120,8 @@ def _ends_with(reply: str, gold: str) -> bool:
 
 def _latex(text: str) -> str:
     text = re.sub(r"\\?[$€£]", "", " ".join(text.split()).rstrip("."))
+    if re.fullmatch(r"-?\d+(\.\d+)?[eE]\+?\d\d?", text):  # math-verify misses 1500 = 1.5e3
+        text = plain_number(f"{Decimal(text):f}")
     return "$" + re.sub(r"(?<=\d)[eE]\+?(-?)0*(\d+)$", r" \\times 10^{\1\2}", text) + "$"
 
 
