@@ -1,7 +1,9 @@
 """Samples with vLLM. Each request finishes in its own time."""
 
+import asyncio
 import math
 import signal
+from collections.abc import Callable
 from contextlib import aclosing
 from itertools import count
 from multiprocessing import resource_tracker
@@ -58,6 +60,23 @@ def engine_arguments(config: Config, model_dir: str) -> dict[str, Any]:
     return arguments | config.sampler.vllm
 
 
+def _while_alive(method: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM waits for ever for an engine that dies during some calls."""
+
+    async def guarded(sampler: "VllmSampler", *args: Any, **kwargs: Any) -> Any:
+        call = asyncio.ensure_future(method(sampler, *args, **kwargs))
+        try:
+            while not (call.done() or sampler._engine.errored):
+                await asyncio.wait([call], timeout=1)
+        finally:
+            call.cancel()
+        if sampler._engine.errored:
+            raise WorkerDied(_DIED)
+        return call.result()
+
+    return guarded
+
+
 class VllmSampler:
     def __init__(self, config: Config, model_dir: str) -> None:
         self._outline = empty_model(config, model_dir)
@@ -79,6 +98,7 @@ class VllmSampler:
         self._numbers = count()
         self._asleep = False
 
+    @_while_alive
     async def exchange(self, requests: dict[Slot, Request], lockstep: bool) -> dict[Slot, Reply]:
         """Takes new requests, and returns the replies that are ready."""
         version = self._ledger.version()
@@ -90,13 +110,13 @@ class VllmSampler:
     def start_batch(self) -> None:
         """vLLM promises no last bits, so its cache may outlast a batch."""
 
+    @_while_alive
     async def abandon(self) -> None:
         await self._outbox.clear()
-        self._check_alive()
 
+    @_while_alive
     async def sleep(self) -> None:
         """Leaves the GPU to the trainer. The next sync brings all weights back."""
-        self._check_alive()
         self._ledger.begin()
         await self._engine.sleep(level=2)
         self._asleep = True
@@ -104,14 +124,15 @@ class VllmSampler:
     def use_own_weights(self) -> None:
         self._ledger.adopt()
 
+    @_while_alive
     async def begin_weights(self) -> None:
-        self._check_alive()
         self._ledger.begin()
         await self._engine.pause_generation(mode="wait", clear_cache=False)
         if self._asleep:
             await self._engine.wake_up(["weights"])
         await self._engine.start_weight_update()
 
+    @_while_alive
     async def load_weights(self, bucket: Bucket) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
@@ -120,6 +141,7 @@ class VllmSampler:
         arrays = {name: (a.dtype.str, a.shape, a.tobytes()) for name, a in saved.items()}
         await self._engine.update_weights(WeightTransferUpdateRequest({"arrays": arrays}))
 
+    @_while_alive
     async def commit_weights(self, version: int) -> None:
         await self._engine.finish_weight_update(str(version))
         if self._asleep:
@@ -136,10 +158,6 @@ class VllmSampler:
         self._outbox.cancel()
         self._engine.shutdown(timeout=5)
         del self._engine  # its finaliser raises if it lasts until Python exits
-
-    def _check_alive(self) -> None:
-        if self._engine.errored:
-            raise WorkerDied(_DIED)
 
     async def _generate(self, request: Request, version: int) -> Reply:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -4,7 +4,9 @@ So a checkpoint depends on neither the engine's layout nor its version.
 """
 
 from collections import defaultdict
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
@@ -33,12 +35,13 @@ class State:
     @torch.no_grad()
     def read(self, engine: Engine, index: int, keep: bool) -> Chunk:
         tensors = {
-            f"{name}/{key}": tensor.detach().to("cpu", copy=True).contiguous()
+            f"{name}/{key}": tensor.detach().to("cpu", copy=key == "step").contiguous()
             for name in self.pieces[index]
             for key, tensor in engine.get_state(self._parameters[name]).items()
             if keep
         }
-        return f"trainer-{index:04d}.safetensors", save(tensors)
+        data: Any = np.frombuffer(save(tensors), np.uint8)  # Ray would copy bytes once more
+        return f"trainer-{index:04d}.safetensors", data
 
     @torch.no_grad()
     def write(self, engine: Engine, data: bytes) -> None:

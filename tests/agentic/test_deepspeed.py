@@ -181,7 +181,7 @@ def saved_and_continued(rank, model_dir, pieces, **sections):
         count = trainer.begin_state()
         for _, data in loaded:
             trainer.load_state_piece(data)
-        read = [trainer.state_piece(index) for index in range(count)]
+        read = [(name, bytes(data)) for name, data in map(trainer.state_piece, range(count))]
         trainer.end_state()
         return read
 

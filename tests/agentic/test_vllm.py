@@ -98,7 +98,7 @@ def test_a_dead_engine_is_replaced_and_ctrl_c_saves(start, models, tmp_path):
     def go_on():
         steps = len(list(tmp_path.glob("run/episodes/train*")))
         file = tmp_path / f"run/episodes/train-{steps + 3:06d}.jsonl"
-        wait_for(lambda: file.exists() or process.poll() is not None, 500)
+        wait_for(lambda: file.exists() or process.poll() is not None, 240)
 
     go_on()
     [engine] = [p for p in psutil.Process(process.pid).children(True) if "EngineCo" in p.name()]
