@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from itertools import count, cycle, islice
+from pathlib import Path
 
 import roll.cli
 import roll.rollout.env_worker
@@ -17,7 +18,7 @@ import roll.samplers.torch_sampler
 import roll.training.trainer
 from roll.cluster.handles import LocalHandle
 
-# By the call that the driver has just made, with how many of them may pass first.
+# By the call that the driver has just made, with how many may pass first, once it has saved.
 POINTS = {
     "update": (3, 4),
     "checkpoints.add": (1, 4),
@@ -33,7 +34,11 @@ def plant(method, number, delay):
 
     def wrap(real):
         async def call(handle, name, *args):
-            if name == method and next(calls) == number:
+            if (
+                name == method
+                and "saved" in Path("run/run.json").read_text()
+                and next(calls) == number
+            ):
                 threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
             return await real(handle, name, *args)
 

@@ -28,7 +28,7 @@ def quick_if(quick, *values):
 def test_a_killed_run_ends_as_one_that_was_not(start, tmp_path, ray, case):
     (estimator, lag), kills = CASES[case], SOAK or (2 if ray else 6)
     sections = {
-        "max_steps": 2 * kills + 4,
+        "max_steps": 3 * kills + 4,
         "algo": {"estimator": estimator, "kl_coef": 0.1},
         "rollout": {"lag": lag},
         "eval": {"every": 3},
