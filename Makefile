@@ -13,7 +13,7 @@ GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet -c .venv/pins.txt -e '.[dev,gem,s3]'
+	$(BIN)/python -m pip install --quiet -c .venv/pins.txt -e '.[dev,gem,s3,wandb,mlflow]'
 	$(BIN)/python -m pip install --quiet -c .venv/pins.txt --no-deps --ignore-requires-python gem-llm
 	touch $@
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from bdb import BdbQuit
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,17 @@ from typing import Any
 import roll
 from roll.errors import ConfigError, RunError
 
-_COMMANDS = {
+_ON_A_CONFIG = {
     "train": ("train a model in one or more envs", "ppo seed=1 trainer.lr=1e-5 '~cluster'"),
     "sweep": ("train once for each setting of the config's sweep section", "sweep_lr"),
     "rollout": ("play the evaluation episodes once, with no trainer", "ppo sampler.backend=random"),
     "play": ("play an env yourself, and see what the model would see", "sokoban --seed 3"),
+    "check-env": ("check each env against the protocol, with no model", "sokoban"),
+}
+_ON_A_RUN = {
+    "doctor": "say what is wrong with a run",
+    "view": "show a run's curves and episodes in the browser",
+    "replay": "play one recorded episode again in this process",
 }
 
 
@@ -26,40 +33,55 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="roll", description="Reinforcement learning for LLM agents over many turns."
     )
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    commands = {name: _add_command(subparsers, name) for name in _COMMANDS}
-    commands["play"].add_argument("--env", metavar="NAME", help="default: the config's first")
-    commands["play"].add_argument("--seed", type=int, default=0, help="of the env (default: 0)")
+    commands = _add_commands(parser.add_subparsers(dest="command", required=True))
     # argparse takes one run of positionals; overrides on the far side of a flag are left over.
     args, rest = parser.parse_known_args(argv)
+    if rest and "overrides" not in args:
+        commands[args.command].error(f"unknown argument {rest[0]}")
     if flags := [word for word in rest if word.startswith("-")]:
         commands[args.command].error(f"unknown option {flags[0]}; write an override as KEY=VALUE")
-    if args.config_path:
+    if getattr(args, "config_path", None):
         args.config_name = Path(args.config_path).expanduser().absolute() / args.config_name
-    args.overrides += rest
+    args.overrides = getattr(args, "overrides", []) + rest
     return _guarded(args)
 
 
-def _add_command(subparsers: Any, name: str) -> argparse.ArgumentParser:
-    purpose, example = _COMMANDS[name]
-    command = subparsers.add_parser(
-        name, help=purpose, epilog=f"Example: roll {name} --config-name {example}"
+def _add_commands(subparsers: Any) -> dict[str, argparse.ArgumentParser]:
+    commands = {}
+    for name, (purpose, example) in _ON_A_CONFIG.items():
+        commands[name] = command = subparsers.add_parser(
+            name, help=purpose, epilog=f"Example: roll {name} --config-name {example}"
+        )
+        command.add_argument(
+            "--config-name",
+            "--config_name",
+            required=True,
+            metavar="NAME",
+            help="a YAML file's name or path, or a shipped config such as ppo",
+        )
+        command.add_argument(
+            "--config-path",
+            "--config_path",
+            metavar="DIR",
+            help="its folder (default: the current one, then ./configs, then the shipped configs)",
+        )
+    for name, purpose in _ON_A_RUN.items():
+        commands[name] = subparsers.add_parser(name, help=purpose)
+        commands[name].add_argument("run", metavar="RUN", help="the run folder")
+    commands["play"].add_argument("--env", metavar="NAME", help="default: the config's first")
+    commands["play"].add_argument("--seed", type=int, default=0, help="of the env (default: 0)")
+    commands["view"].add_argument("--out", metavar="FILE.html", help="write it, and open nothing")
+    commands["view"].add_argument(
+        "--step", type=int, metavar="N", help="that step's episodes alone"
     )
-    command.add_argument(
-        "--config-name",
-        "--config_name",
-        required=True,
-        metavar="NAME",
-        help="a YAML file's name or path, or a shipped config such as ppo",
-    )
-    command.add_argument(
-        "--config-path",
-        "--config_path",
-        metavar="DIR",
-        help="its folder (default: the current one, then ./configs, then the shipped configs)",
-    )
-    command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    return command
+    commands["replay"].add_argument("episode", metavar="EPISODE_ID", help="as in train-3-lake-5-2")
+    for name in ("check-env", "doctor"):
+        commands[name].add_argument("--json", action="store_true", help="print a list of findings")
+    for name in (*_ON_A_CONFIG, "replay"):
+        commands[name].add_argument(
+            "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides"
+        )
+    return commands
 
 
 def _guarded(args: argparse.Namespace) -> int:
@@ -69,10 +91,16 @@ def _guarded(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     redact, trains = Redactor({}), args.command in ("train", "sweep")
     try:
+        if args.command in _ON_A_RUN:
+            from roll.debug.recorded import Recorded
+
+            run = Recorded(args.run, args.overrides)
+            redact = Redactor(run.config.model_dump())
+            return _on_a_run(args, run)
         # With no steps, a config needn't be one that can train.
         config = roll.load_config(args.config_name, args.overrides + ["max_steps=0"] * (not trains))
         redact = Redactor(config.model_dump())
-        _run(args, config)
+        return _on_a_config(args, config)
     except (ConfigError, RunError) as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
@@ -83,7 +111,6 @@ def _guarded(args: argparse.Namespace) -> int:
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr)
         return 1
-    return 0
 
 
 def _again(args: argparse.Namespace, config: Any, folder: str) -> str:
@@ -103,7 +130,7 @@ def _again(args: argparse.Namespace, config: Any, folder: str) -> str:
     return f"run: {shlex.join([*words, f'output_dir={folder}'])}"
 
 
-def _run(args: argparse.Namespace, config: Any) -> None:
+def _on_a_config(args: argparse.Namespace, config: Any) -> int:
     if args.command == "train":
         from roll.launch import Launch
 
@@ -115,7 +142,32 @@ def _run(args: argparse.Namespace, config: Any) -> None:
     elif args.command == "rollout":
         [first, *_] = roll.read_episodes(roll.evaluate(config), 0, "eval")
         print(f"\nThe first episode:\n{roll.transcript(config, first)}")
-    else:
+    elif args.command == "play":
         from roll.debug.play import play
 
         play(config, args.env, args.seed)
+    else:
+        from roll.debug.check_env import check_env
+        from roll.debug.findings import show
+
+        with redirect_stdout(sys.stderr if args.json else sys.stdout):  # an env may print
+            findings = check_env(config)
+        return show(findings, args.json, f"Nothing is wrong with {', '.join(config.envs)}.")
+    return 0
+
+
+def _on_a_run(args: argparse.Namespace, run: Any) -> int:
+    if args.command == "doctor":
+        from roll.debug.doctor import examine
+        from roll.debug.findings import show
+
+        steps = run.metrics[-1]["step"] if run.metrics else 0
+        return show(examine(run), args.json, f"Nothing is wrong up to step {steps}.")
+    if args.command == "replay":
+        from roll.debug.replay import replay
+
+        return 0 if replay(run, args.episode) else 1
+    from roll.debug.view.page import view
+
+    view(run, args.out, args.step)
+    return 0

@@ -48,6 +48,9 @@ class Crew:
         if self.config.takes_turns:
             await self._tell(self.samplers, "sleep")
 
+    async def wake(self) -> None:
+        await self.sync(self._version)
+
     async def _send_weights(self, samplers: list[Handle]) -> None:
         """A transaction: a sampler serves nothing until it has every tensor of the version."""
         if not self.trainers:

@@ -24,6 +24,10 @@ class ProtocolError(Exception):
     """An env returned something that the protocol doesn't allow. It ends one episode."""
 
 
+class RewardError(ProtocolError):
+    pass
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     known = sorted(known)

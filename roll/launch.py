@@ -5,9 +5,11 @@ import gc
 import logging
 import os
 import threading
+from bdb import BdbQuit
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 from roll.cluster.environment import environment, unless_set
 from roll.cluster.handles import watching
@@ -15,6 +17,7 @@ from roll.cluster.places import find_places, open_cluster
 from roll.cluster.private_ray import HOMES
 from roll.config.schema import Config
 from roll.crew import Crew
+from roll.debug.doctor import Watch
 from roll.envs.checks import check_envs, warn_of_overlap
 from roll.envs.loops import outside_loop
 from roll.errors import ConfigError, Stopped
@@ -22,14 +25,15 @@ from roll.model.files import fetch_model
 from roll.parts import Parts
 from roll.pipeline import Pipeline
 from roll.preflight import check_sampler, check_trainer, decide, fit_context, without_trainer
+from roll.relay import Relay
 from roll.run.checkpoints import Checkpoints
 from roll.run.display import Display
 from roll.run.files import Files
 from roll.run.folder import as_first_decided, check_same, check_unused, saved_config, write_config
 from roll.run.lock import locked
-from roll.run.log import LogFile, logging_to
+from roll.run.log import logging_to
 from roll.run.metrics import Metrics
-from roll.run.trackers import Trackers, read_metrics
+from roll.run.trackers import Trackers, check_trackers, read_metrics
 from roll.saving import Saver
 from roll.stopping import stop_signals
 
@@ -43,6 +47,7 @@ _DEFAULT_ENVS = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use the interpreter that Ray runs on
 }
+_FOR_DEBUGGING = ("ROLL_LOG_LEVEL", "RAY_PROFILING", "RAY_DEBUG", "PYTHONBREAKPOINT")
 
 
 def train(config: Config) -> str:
@@ -60,6 +65,7 @@ def evaluate(config: Config) -> str:
 def variables_of(config: Config) -> dict[str, str]:
     """For every process of a run."""
     variables = unless_set(_DEFAULT_ENVS)
+    variables |= {name: os.environ[name] for name in _FOR_DEBUGGING if os.environ.get(name)}
     if not config.placement.ray_address:  # a private Ray starts with another home
         variables |= {name: os.path.expanduser("~") for name in HOMES}
     return variables | config.system_envs
@@ -71,6 +77,7 @@ def check(config: Config, trains: bool = True) -> str:
         check_trainer(config)
     check_envs(config.envs, config.sampler.backend == "random")
     check_sampler(config)
+    check_trackers(config)
     if config.sampler.backend == "openai":
         return ""
     return fetch_model(config.model.path, config.sampler.has_weights)
@@ -92,9 +99,11 @@ class Launch:
         with ExitStack() as self._stack:
             enter = self._stack.enter_context
             enter(environment(self._variables))
-            enter(logging_to(self._display, self.config, "%(message)s"))
+            enter(logging_to(self._display, self.config))
             self._files = Files(self.config.output_dir)
             self._check_lock = enter(locked(self._files, self.config.checkpoint.lease))
+            self._relay = enter(closing(Relay()))
+            enter(logging_to(self._relay.log_file, self.config))
             model_dir, saved = self._prepare()
             enter(outside_loop())  # a notebook has one running
             self._runner = enter(asyncio.Runner(loop_factory=asyncio.new_event_loop))
@@ -140,8 +149,8 @@ class Launch:
         placed = self.config if self.trains else without_trainer(self.config)
         log.info("%s. The run folder is %s", _describe(placed), self._files.url)
         places = find_places(placed, self._variables, in_trial=self.gpus is not None)
-        parts = Parts(placed, self._runner.run(places))
-        self._stack.callback(_stop, self._runner.get_loop(), parts)
+        parts = Parts(placed, self._runner.run(places), self._relay)
+        self._stack.callback(_stop, self._runner.get_loop(), parts, self._relay)
         self._runner.run(parts.build(model_dir, self._files.url))
         gc.freeze()  # else each full collection walks all that the driver has imported
         self._stack.callback(gc.unfreeze)
@@ -151,15 +160,19 @@ class Launch:
         config, files = self.config, self._files
         write_config(files, config, self.trains)
         Checkpoints(files).rewind(saved)
-        log_file = LogFile(files)
-        self._stack.enter_context(
-            logging_to(log_file, config, "%(asctime)s %(levelname)s %(message)s")
-        )
+        self._relay.open(config, files)
+        past = read_metrics(files)
         if saved is not None:
             log.info("Continuing from step %d", saved)
-            self._display.resume(saved, read_metrics(files))
+            self._display.resume(saved, past)
         trackers = Trackers(files, config)
-        reporters = [trackers.write, self._display.show, lambda *_: log_file.publish()]
+        self._stack.push(partial(self._note_end, trackers))
+        reporters = [
+            trackers.write,
+            self._display.show,
+            Watch(config, past).see,
+            self._relay.publish,
+        ]
         return Pipeline(
             config=config,
             crew=Crew(
@@ -176,6 +189,13 @@ class Launch:
             check_lock=self._check_lock,
             saved=saved,
         )
+
+    def _note_end(self, trackers: Trackers, _: object, error: object, __: object) -> None:
+        """The caller shows the error, so it goes to the file alone."""
+        failure = error if isinstance(error, Exception) and not isinstance(error, BdbQuit) else None
+        if failure:
+            self._relay.log_file.note(failure)
+        trackers.close(failed=bool(failure))
 
 
 def _check_length(config: Config, saved: int | None) -> None:
@@ -199,8 +219,8 @@ def _describe(config: Config) -> str:
     )
 
 
-def _stop(loop: asyncio.AbstractEventLoop, parts: Parts) -> None:
+def _stop(loop: asyncio.AbstractEventLoop, parts: Parts, relay: Relay) -> None:
     loop.set_exception_handler(lambda *_: None)  # the task that an interrupt hit would report it
-    for task in asyncio.all_tasks(loop):  # an interrupt leaves them ready to go on
+    for task in asyncio.all_tasks(loop) - {*relay.tasks}:  # an interrupt leaves them ready to go on
         task.cancel()
     loop.run_until_complete(parts.close())

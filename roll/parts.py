@@ -10,9 +10,11 @@ from typing import Any
 from roll.cluster.handles import Handle, together
 from roll.cluster.meeting import Rank
 from roll.config.schema import Config
+from roll.relay import Relay
 
 _TRAINER = "roll.training.trainer:Trainer"
 _ENV_WORKER = "roll.rollout.env_worker:EnvWorker"
+_STORE = "roll.run.store:EpisodeStore"
 _SAMPLERS = {
     "torch": "roll.samplers.torch_sampler:TorchSampler",
     "vllm": "roll.samplers.vllm_sampler:VllmSampler",
@@ -22,8 +24,9 @@ _SECONDS_TO_CLOSE = 10
 
 
 class Parts:
-    def __init__(self, config: Config, places: dict[str, list[Handle]]) -> None:
-        self._config = config
+    def __init__(self, config: Config, places: dict[str, list[Handle]], relay: Relay) -> None:
+        self._config, self._relay = config, relay
+        self._names = {h: f"{role}-{n}" for role in places for n, h in enumerate(places[role])}
         self.trainers, self.samplers = places["trainer"], places["sampler"]
         self.env_workers, [self.store] = places["env"], places["store"]
         self._builds: dict[Handle, Callable[[], Awaitable[None]]] = {}
@@ -32,12 +35,17 @@ class Parts:
         config = self._config
         source = model_dir if Path(config.model.path).expanduser().is_dir() else config.model.path
 
+        async def start(handle: Handle, part: str, *args: Any) -> None:
+            if handle.is_remote:
+                await handle.apply("roll.relay:start_in_worker", config)
+            await handle.build(self._names[handle], part, *args)
+
         async def build(handle: Handle, part: str, *args: Any, weights: bool = True) -> None:
             self._builds[handle] = partial(build, handle, part, *args, weights=weights)
             found = model_dir
             if model_dir and not handle.beside_driver:
                 found = await handle.apply("roll.model.files:fetch_model", source, weights)
-            await handle.build(part, config, found, *args)
+            await start(handle, part, config, found, *args)
 
         async def trainer() -> None:
             meeting = None
@@ -57,10 +65,13 @@ class Parts:
             await trainer()
             await samplers()  # vLLM measures the free memory, which must hold still meanwhile
 
+        for handle in self._names:
+            if handle.is_remote:
+                self._relay.follow(handle)
         await together(
             *([in_turn()] if config.takes_turns else [trainer(), samplers()]),
             *(build(each, _ENV_WORKER, weights=False) for each in self.env_workers),
-            self.store.build("roll.run.store:EpisodeStore", folder),
+            start(self.store, _STORE, folder),
         )
 
     async def rebuild(self, handle: Handle) -> None:
@@ -74,3 +85,4 @@ class Parts:
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_CLOSE):
                 await asyncio.gather(*closes, return_exceptions=True)
+        await self._relay.finish()

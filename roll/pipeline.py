@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from roll.algo.advantages import critic_inputs, estimate
-from roll.algo.samples import to_samples
+from roll.algo.samples import first_states, to_samples
 from roll.cluster.handles import Handle, call_all, together
 from roll.config.schema import Config
 from roll.crew import Crew
-from roll.errors import RunError
 from roll.records import Episode, Split
 from roll.run.metrics import Metrics, report_failures, summarise, timed
 from roll.run.progress import Progress
 from roll.saving import Saver
+from roll.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Pipeline:
             self.progress = await self.saver.restore(step)
         await self.crew.sync(version=step)
         if config.debug:
-            await self.warm_up()
+            await warm_up(config, self.crew, self.trainers)
         if self.saved is None:
             self.report(0, await self.evaluate(0))
         while step < config.max_steps and not self.should_stop():
@@ -61,7 +61,7 @@ class Pipeline:
 
     async def step(self, step: int) -> Metrics:
         metrics: Metrics = {"time/rollout": 0.0}
-        with timed(metrics, "step"):
+        with timed(metrics, "step", step):
             if step not in self.progress.batches:
                 await self.collect(step, metrics)
             if not self.config.rollout.lag:
@@ -71,16 +71,16 @@ class Pipeline:
                 await self.learn(step, metrics)
             else:
                 await together(self.collect(step + 1, metrics), self.learn(step, metrics))
-            with timed(metrics, "sync"):
+            with timed(metrics, "sync", step):
                 await self.crew.sync(version=step)
         return metrics
 
     async def collect(self, step: int, metrics: Metrics) -> None:
-        with timed(metrics, "rollout"):
+        with timed(metrics, "rollout", step):
             self.progress.batches[step] = await self.crew.collect("train", step, self.progress)
 
     async def learn(self, step: int, metrics: Metrics) -> None:
-        with timed(metrics, "train"):
+        with timed(metrics, "train", step):
             await self.crew.make_room()
             episodes = await self.estimate(self.progress.batches.pop(step))
             metrics |= await self.record("train", step, episodes)
@@ -105,12 +105,10 @@ class Pipeline:
                 step,
             )
             return {}
-        metrics = await self.trainer("update", samples, step)
+        self.progress.watched = self.progress.watched or first_states(episodes)
+        metrics = await self.trainer("update", samples, step, self.progress.watched)
         if metrics["policy/skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so it was not applied", step)
-        gap, mean = (metrics.get(f"policy/logprob_gap{kind}", 0.0) for kind in ("", "_mean"))
-        if not self.is_rounding(gap, mean):
-            log.warning("Step %d: the sampler's and trainer's log-probs differ by %.3g", step, gap)
         return metrics
 
     async def save(self, step: int) -> None:
@@ -119,12 +117,12 @@ class Pipeline:
         await self.saver.save(step, self.progress)
         self.saved = step
         if self.config.takes_turns:
-            await self.crew.sync(version=step)
+            await self.crew.wake()
 
     async def evaluate(self, step: int) -> Metrics:
         every, metrics = self.config.eval.every, Metrics()
         if every and (step % every == 0 or step == self.config.max_steps):
-            with timed(metrics, "eval"):
+            with timed(metrics, "eval", step):
                 if episodes := await self.crew.collect("eval", step, self.progress):
                     metrics |= await self.record("eval", step, episodes)
         return metrics
@@ -139,25 +137,3 @@ class Pipeline:
         self.check_lock()
         for reporter in self.reporters:
             reporter(step, metrics)
-
-    async def warm_up(self) -> None:
-        """Makes a model family that our caching or packing gets wrong fail now, and loudly."""
-        episodes = await self.crew.collect("warmup", 0, self.progress)
-        report_failures(episodes, max_error_rate=1)
-        if not (samples := to_samples(episodes)):
-            log.warning("The warm-up got no episode, so it has checked nothing")
-            return
-        few = samples[:: len(samples) // 4 + 1]  # each costs a whole forward pass
-        for part, (gap, mean) in (await self.trainer("rehearse", few)).items():
-            log.debug("Warm-up: the %s's log-probs are within %.1e of transformers'", part, gap)
-            if not self.is_rounding(gap, mean):
-                raise RunError(
-                    f"The {part}'s log-probs differ from the model's own forward pass by "
-                    f"{gap:.3g}, so this model's architecture isn't supported."
-                )
-
-    def is_rounding(self, largest: float, mean: float) -> bool:
-        """Whether differences in log-probs are far below what a wrong mask or position gives."""
-        if self.config.model.dtype == "bfloat16":  # one token among many may be far off by chance
-            return mean * min(1, self.config.rollout.temperature) < 0.3
-        return largest < 0.01

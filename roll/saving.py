@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from roll.cluster.handles import Handle, call_all, together
 from roll.config.schema import Config
 from roll.run.progress import Progress, decode, encode
+from roll.tracing import tracer
 
 _PROGRESS = "rollout.json"
 
@@ -16,6 +17,10 @@ class Saver:
     store: Handle
 
     async def save(self, step: int, progress: Progress) -> None:
+        with tracer.span("save", step=step):
+            await self._save(step, progress)
+
+    async def _save(self, step: int, progress: Progress) -> None:
         first, *others = self.trainers  # the others only lend their shards
         for index in range((await call_all(self.trainers, "begin_state"))[0]):
             piece = await first.hold("state_piece", index)

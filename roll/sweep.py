@@ -45,7 +45,7 @@ def sweep(base: Config, name: str, overrides: list[str], command: Callable[[str]
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(environment(variables))
-        enter(logging_to(Display(0), base, "%(message)s"))
+        enter(logging_to(Display(0), base))
         files = Files(base.output_dir)
         enter(locked(files, base.checkpoint.lease))
         check_unused(files)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from roll.records import Episode, Ids, Sample, Span
+from roll.records import Episode, Ids, Sample, Span, pictures_in
 from roll.seeds import derive_seed
 
 
@@ -31,6 +31,17 @@ def _split(episode: Episode) -> Iterator[Sample]:
         spans += (span,)
     if spans:
         yield Sample(group=group, ids=ids, spans=spans)
+
+
+def first_states(episodes: list[Episode]) -> list[Ids]:
+    """A few distinct first prompts, from each env in turn. Each costs a pass at every step."""
+    states: list[Ids] = []
+    for episode in sorted(episodes, key=lambda episode: episode.task.slot.group):
+        if episode.turns and (state := episode.turns[0].prompt_ids) not in states:
+            states.append(state)
+            if len(states) == 4 or sum(map(len, states)) >= 256 or pictures_in(state):
+                break
+    return states
 
 
 def minibatches(samples: list[Sample], count: int, *seed: int) -> list[list[int]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from roll.cluster.environment import environment, unless_set
 from roll.errors import ConfigError
 
 
@@ -20,7 +21,8 @@ def connection() -> Iterator[Callable[..., None]]:
 
     def connect(**options: Any) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        ray.init(logging_level=logging.WARNING, **options)
+        with environment(unless_set({"PYTHONBREAKPOINT": ""})):  # Ray would take pdb's place
+            ray.init(logging_level=logging.WARNING, **options)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would close no env
 

@@ -2,12 +2,27 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from roll.errors import RunError
+from roll.tracing import tracer, worker
+
+log = logging.getLogger(__name__)
+
+_CALLS = {
+    "rollout": "start_batch exchange",
+    "update": "values update",
+    "sync": "count_buckets bucket begin_weights load_weights commit_weights",
+    "save": "save begin_state state_piece end_state checkpoints.add checkpoints.commit "
+    "export next_chunk add_to_export",
+}
+_PHASES = {method: phase for phase, methods in _CALLS.items() for method in methods.split()}
 
 
 class Handle(Protocol):
@@ -15,11 +30,13 @@ class Handle(Protocol):
 
     node: str  # the address of its machine
     beside_driver: bool
+    is_remote: bool
 
     async def apply(self, function: str, *args: Any) -> Any:
         """Runs a function there."""
 
-    async def build(self, part: str, *args: Any) -> None: ...
+    async def build(self, name: str, part: str, *args: Any) -> None:
+        """The name stands in its log lines and on the timeline."""
 
     async def call(self, method: str, *args: Any) -> Any: ...
 
@@ -35,21 +52,34 @@ class LocalHandle:
 
     node = "127.0.0.1"
     beside_driver = True
+    is_remote = False
 
     async def apply(self, function: str, *args: Any) -> Any:
         return resolve_name(function)(*args)
 
-    async def build(self, part: str, *args: Any) -> None:
-        self.target = await self.apply(part, *args)
+    async def build(self, name: str, part: str, *args: Any) -> None:
+        self._name = name
+        self.target = await self._work("build", partial(self.apply, part, *args))
 
     async def call(self, method: str, *args: Any) -> Any:
         values = [await _arrived(arg) for arg in args]
-        return await _arrived(attrgetter(method)(self.target)(*values))
+        return await self._work(method, partial(attrgetter(method)(self.target), *values))
 
     hold = call
 
     async def restart(self) -> None:
         raise RunError("A part in the driver can't be replaced")
+
+    async def _work(self, method: str, function: Callable[[], Any]) -> Any:
+        caller, start = worker.get(), time.perf_counter()
+        worker.set(self._name)
+        try:
+            with tracer.span(_PHASES.get(method, method), call=method):
+                return await _arrived(function())
+        finally:
+            if method != "exchange":  # which a free-running sampler gets 100 times a second
+                log.debug("%s took %.3f s", method, time.perf_counter() - start)
+            worker.set(caller)
 
 
 async def _arrived(value: Any) -> Any:

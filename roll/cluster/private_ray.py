@@ -57,4 +57,6 @@ def guard() -> Iterator[str]:
         ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the settings
         # Ray skips the metadata services if its home folder holds this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield home
+        (token := Path(home, "auth_token")).write_text(settings["RAY_AUTH_TOKEN"])
+        with environment({"RAY_AUTH_TOKEN_PATH": str(token)}):  # for `ray debug`
+            yield home

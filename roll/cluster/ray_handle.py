@@ -2,16 +2,23 @@
 
 import asyncio
 import gc
+import logging
 import os
 import sys
+from bdb import BdbQuit
 from typing import Any, Self
 
 import ray
+import ray.util.rpdb
 from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 
+from roll import breakpoints
+from roll.cluster.attach import OTHERWISE, attach_advice
 from roll.cluster.handles import LocalHandle
 from roll.errors import ConfigError, RunError, WorkerDied
+from roll.tracing import worker
 
+log = logging.getLogger(__name__)
 _SECONDS_TO_RESTART = 300
 
 
@@ -27,22 +34,33 @@ class Host:
         self, driver_node: str, folder: str, path: list[str], variables: dict[str, str]
     ) -> tuple[str, bool]:
         """Beside the driver it works in the user's folder, and elsewhere in Ray's copy of it."""
+        os.environ.pop("PYTHONBREAKPOINT", None)  # Ray's, which no child process could serve
         os.environ.update(variables)
+        if "PYTHONBREAKPOINT" not in variables:
+            sys.breakpointhook = ray.util.rpdb.set_trace
+        breakpoints.listen(self._advise)
         if beside_driver := ray.get_runtime_context().get_node_id() == driver_node:
             os.chdir(folder)
             sys.path[:] = dict.fromkeys([*path, *sys.path])
         return ray.util.get_node_ip_address(), beside_driver
 
     def do(self, operation: str, *args: Any) -> Any:
+        if operation == "build":
+            worker.set(args[0])
         result = self._loop.run_until_complete(getattr(self._local, operation)(*args))
         if operation == "build":
             gc.freeze()  # else each full collection walks all of torch and transformers
         return result
 
+    def _advise(self) -> None:
+        breakpoints.forget(self._advise)
+        log.warning("Reached a breakpoint. %s", attach_advice() or OTHERWISE)
+
 
 class RayHandle:
     node: str
     beside_driver: bool
+    is_remote = True
     _actor: Any
 
     def __init__(self, role: str, variables: dict[str, str], options: dict[str, Any]) -> None:
@@ -72,8 +90,8 @@ class RayHandle:
     async def apply(self, function: str, *args: Any) -> Any:
         return await self._result(self._actor.do.remote("apply", function, *args))
 
-    async def build(self, part: str, *args: Any) -> None:
-        await self._result(self._actor.do.remote("build", part, *args))
+    async def build(self, name: str, part: str, *args: Any) -> None:
+        await self._result(self._actor.do.remote("build", name, part, *args))
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self._result(await self.hold(method, *args))
@@ -91,6 +109,8 @@ class RayHandle:
             if isinstance(cause, ConfigError):
                 where = "" if self.beside_driver else f"On the node {self.node}: "
                 raise ConfigError(f"{where}{cause}") from None
+            if isinstance(cause, BdbQuit):
+                raise BdbQuit(*[] if attach_advice() else [f"Stopped. {OTHERWISE}"]) from None
             if isinstance(cause, RunError):
                 raise cause from None
             if isinstance(cause, RayActorError | ObjectLostError):  # not this one: its source

@@ -1,6 +1,7 @@
 """Reserves a layout's resources in placement groups, and starts an actor in each seat."""
 
 import asyncio
+import logging
 import os
 from collections import defaultdict
 from itertools import chain
@@ -13,6 +14,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from roll.cluster.attach import attach_advice
 from roll.cluster.handles import Handle, together
 from roll.cluster.layout import Bundle, check_fit, describe, lay_out
 from roll.cluster.nodes import check_versions
@@ -20,6 +22,7 @@ from roll.cluster.ray_handle import RayHandle
 from roll.config.schema import Config
 from roll.errors import ConfigError
 
+log = logging.getLogger(__name__)
 SECONDS_TO_RESERVE = 30
 _FOR_BUCKETS = ("AWS_", "GOOGLE_", "FSSPEC_", "STORAGE_EMULATOR_HOST")
 
@@ -27,6 +30,8 @@ _FOR_BUCKETS = ("AWS_", "GOOGLE_", "FSSPEC_", "STORAGE_EMULATOR_HOST")
 async def start_actors(
     config: Config, variables: dict[str, str], in_trial: bool
 ) -> dict[str, list[Handle]]:
+    if advice := attach_advice():
+        log.info("%s", advice)
     layout = lay_out(config)
     if in_trial:  # Tune has reserved one group, whose first bundle is this driver's
         group: Any = ray.util.get_current_placement_group()

@@ -107,6 +107,11 @@ class EnvConfig(Section):
         return template
 
     @property
+    def package(self) -> str:
+        """The top-level module of a user's class, and so the name of its logger."""
+        return self.type.partition(":")[0].partition(".")[0] or "roll"
+
+    @property
     def quotes_history(self) -> bool:
         return any(name == "history" for _, name, _, _ in Formatter().parse(self.template))
 
@@ -273,9 +278,9 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     cluster: ClusterConfig | None = None
     sweep: SweepConfig | None = None
-    track_with: list[Literal["tensorboard"]] = ["tensorboard"]
+    track_with: list[Literal["tensorboard", "wandb", "mlflow"]] = ["tensorboard"]
     system_envs: dict[Annotated[str, Field(pattern="^[^=]+$")], str] = Field(default_factory=dict)
-    profiler_output_dir: None = None
+    profiler_output_dir: Name | None = None
     vars: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("system_envs", mode="before")

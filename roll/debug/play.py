@@ -7,7 +7,7 @@ from pathlib import Path
 
 from roll.cluster.environment import environment
 from roll.config.schema import Config
-from roll.debug.transcript import printable, spell
+from roll.debug.transcript import spell
 from roll.envs.checks import check_envs
 from roll.envs.runner import EnvRunner
 from roll.errors import ConfigError, RunError, suggest
@@ -25,14 +25,13 @@ from roll.records import (
 )
 from roll.rollout.chat import Chat
 from roll.rollout.episode import Player
+from roll.run.log import printable
 
 
 def play(config: Config, name: str | None, seed: int) -> None:
     name = name or next(iter(config.envs))
     if name not in config.envs:
         raise ConfigError(f"--env: the config has no env {name}. {suggest(name, config.envs)}")
-    if config.sampler.backend == "random":  # the person's replies count, not the env's own
-        config = config.model_copy(update={"sampler": type(config.sampler)()})
     settings = config.envs[name]
     with (
         environment(config.system_envs),

@@ -1,6 +1,5 @@
 """Episodes as text for a terminal: exactly what the model saw, and what is trained."""
 
-import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
@@ -9,6 +8,7 @@ from typing import Any
 from roll.config.schema import Config
 from roll.model.files import fetch_model
 from roll.model.text import load_tokenizer
+from roll.run.log import printable
 
 _RUN = 8  # this many equal tokens in a row, as in an image, are counted
 
@@ -51,11 +51,6 @@ def spell(config: Config, ids: Sequence[int]) -> str:
         else:
             plain += run
     return text + decode(plain)
-
-
-def printable(text: str) -> str:
-    """So that an env or a model can't send the terminal commands."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text)
 
 
 @cache

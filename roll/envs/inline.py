@@ -20,11 +20,12 @@ class InlineEnv:
         self._env: Any = None
         self._generators = SharedGenerators() if type in BUILT_IN else OwnGenerators()
 
-    async def build(self, args: dict[str, Any], seed: int) -> bool:
-        """Returns whether the env has a state."""
+    async def build(self, args: dict[str, Any], seed: int) -> set[str]:
+        """Returns the optional methods that the env has."""
         self._generators.seed(seed)
         self._env = await self._run(lambda: make_env(self._type, **copy.deepcopy(args)))
-        return hasattr(self._env, "get_state") and hasattr(self._env, "set_state")
+        optional = ("get_state", "set_state", "sample_random_action")
+        return {name for name in optional if hasattr(self._env, name)}
 
     async def reset(self, seed: int) -> Outcome:
         self._generators.seed(seed)

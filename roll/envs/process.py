@@ -1,6 +1,7 @@
 """An env in a process of its own, which can be killed. Run as a module, this is that process."""
 
 import asyncio
+import logging
 import os
 import pickle
 import signal
@@ -8,8 +9,10 @@ import socket
 import subprocess
 import sys
 import traceback
+from bdb import BdbQuit
 from contextlib import suppress
 from functools import partial
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from roll.envs.inline import InlineEnv
@@ -53,13 +56,15 @@ class ProcessEnv:
         try:
             await asyncio.get_running_loop().sock_sendall(self._socket, _pack((method, args)))
             size = int.from_bytes(await self._receive(8))
-            result, failure = pickle.loads(await self._receive(size))
+            result, failure, lines = pickle.loads(await self._receive(size))
         except (EOFError, ConnectionError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             status = self._process.returncode
             raise EnvFailed(f"the env's process ended with status {status} in {method}") from None
         self._waiting = False
+        for name, level, text in lines:
+            logging.getLogger(name).log(level, "%s", text)
         if failure:
             raise EnvFailed(f"in the env's process:\n{failure}")
         return result
@@ -87,12 +92,23 @@ def _serve(type: str, descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     env, loop = InlineEnv(type), asyncio.new_event_loop()
     channel = socket.socket(fileno=descriptor).makefile("rwb")
+    log = logging.getLogger(type.partition(":")[0].partition(".")[0])
+    log.setLevel(os.environ.get("ROLL_LOG_LEVEL", "").strip().upper() or logging.NOTSET)
+    log.addHandler(kept := BufferingHandler(sys.maxsize))
+
+    def pack(result: Any, failure: str | None = None) -> bytes:
+        lines = [(line.name, line.levelno, kept.format(line)) for line in kept.buffer]
+        kept.flush()
+        return _pack((result, failure, lines))
+
     while header := channel.read(8):
         method, args = pickle.loads(channel.read(int.from_bytes(header)))
         try:
-            answer = _pack((loop.run_until_complete(getattr(env, method)(*args)), None))
+            answer = pack(loop.run_until_complete(getattr(env, method)(*args)))
+        except BdbQuit:
+            answer = pack(None, "pdb has no terminal there. Set isolation to inline or thread")
         except (Exception, asyncio.CancelledError):
-            answer = _pack((None, traceback.format_exc().rstrip()))
+            answer = pack(None, traceback.format_exc().rstrip())
         sys.stdout.flush()  # it will be killed, and not get to
         channel.write(answer)
         channel.flush()

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from roll.envs.pictures import is_image, to_picture
-from roll.errors import ProtocolError
+from roll.errors import ProtocolError, RewardError
 from roll.records import Message, Picture, Tools
 
 _MOST_IMAGES = 256
@@ -56,7 +56,7 @@ def read_step(result: Any) -> Outcome:
     return Outcome(
         observation="" if unseen else _observation(observation),
         metrics=_metrics(info),
-        reward=_number(reward, "the reward"),
+        reward=_number(reward, "the reward", RewardError),
         terminated=bool(terminated),
         truncated=bool(truncated),
     )
@@ -128,11 +128,11 @@ def _metrics(info: Mapping[str, Any]) -> dict[str, float]:
     return {str(name): _number(value, f"the metric {name}") for name, value in metrics.items()}
 
 
-def _number(value: Any, what: str) -> float:
+def _number(value: Any, what: str, error: type[Exception] = ProtocolError) -> float:
     if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
         value = value.item()
     if not isinstance(value, Real) or not math.isfinite(value):
-        raise ProtocolError(f"{what} must be a finite number, not {_describe(value)}")
+        raise error(f"{what} must be a finite number, not {_describe(value)}")
     return float(value)
 
 

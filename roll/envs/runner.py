@@ -14,6 +14,7 @@ from roll.envs.registry import BUILT_IN, env_args
 from roll.envs.threaded import ThreadEnv
 from roll.records import Task
 from roll.seeds import derive_seed
+from roll.tracing import tracer
 
 log = logging.getLogger(__name__)
 _PLACES = {"inline": InlineEnv, "thread": ThreadEnv, "process": ProcessEnv}
@@ -34,11 +35,11 @@ class EnvRunner:
         """Each call waits for `turn`, which the env's other slots share."""
         self._config, self._run_seed, self._turn = config, run_seed, turn or nullcontext()
         self._env: Any = None
-        self._has_state = False
+        self._episode = ""
+        self.methods: set[str] = set()
 
     async def reset(self, task: Task) -> Outcome:
-        if self._env is None:
-            await self._build(task)
+        await self.build(task)
         return check_size(await self._call("reset", task.seed), self._config.max_observation)
 
     async def step(self, action: str) -> Outcome:
@@ -48,7 +49,7 @@ class EnvRunner:
         return await self._call("sample_random_action")
 
     async def state(self) -> bytes | None:
-        return await self._call("get_state") if self._has_state else None
+        return await self._call("get_state") if {"get_state", "set_state"} <= self.methods else None
 
     async def close(self) -> None:
         """Drops the env. A later `reset` builds a new one, from its task's state."""
@@ -62,20 +63,23 @@ class EnvRunner:
             self._env.release()
             self._env = None
 
-    async def _build(self, task: Task) -> None:
+    async def build(self, task: Task) -> None:
+        """Unless it is there from an earlier task."""
+        self._episode = task.id
+        if self._env is not None:
+            return
         # A training env that is built again, as after a resume, must come out the same.
         seed = derive_seed(self._run_seed, *task.slot[:2]) % 2**32
         args = env_args(self._config, task.split)
         async with self._turn:
             self._env = _PLACES[isolation_of(self._config)](self._config.type)
-            self._has_state = await self._env.build(
-                args, seed if task.split == "train" else task.seed
-            )
+            self.methods = await self._env.build(args, seed if task.split == "train" else task.seed)
         if task.state:
             await self._call("set_state", task.state)
 
     async def _call(self, method: str, *args: Any) -> Any:
-        if type(self._env) is InlineEnv and self._config.type in BUILT_IN:  # it can't wait
-            return await getattr(self._env, method)(*args)
-        async with self._turn, deadline(self._config.timeout, method):
-            return await getattr(self._env, method)(*args)
+        with tracer.span("env", call=method, episode=self._episode):
+            if type(self._env) is InlineEnv and self._config.type in BUILT_IN:  # it can't wait
+                return await getattr(self._env, method)(*args)
+            async with self._turn, deadline(self._config.timeout, method):
+                return await getattr(self._env, method)(*args)

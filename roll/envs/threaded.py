@@ -6,10 +6,12 @@ import threading
 from bdb import BdbQuit
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from roll import breakpoints
 from roll.envs.generators import SharedGenerators
 from roll.envs.inline import InlineEnv
 from roll.envs.loops import DEBUGGING
@@ -20,7 +22,7 @@ class ThreadEnv(InlineEnv):
         super().__init__(type)
         self._generators = SharedGenerators()
         self._thread, self._last = _Thread(), Future[Any]()
-        _one_debugger_at_a_time()
+        breakpoints.listen(_one_debugger_at_a_time)
 
     def release(self) -> None:
         self._thread.jobs.put(None)
@@ -47,7 +49,7 @@ class _Thread(threading.Thread):
     user_quit = False
 
     def __init__(self) -> None:
-        super().__init__(daemon=True)
+        super().__init__(target=copy_context().run, args=[self._serve], daemon=True)
         self.jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self.debugs = _Thread.user_quit = False
         self.start()
@@ -56,7 +58,7 @@ class _Thread(threading.Thread):
         self.jobs.put((function, future := Future[Any]()))
         return future
 
-    def run(self) -> None:
+    def _serve(self) -> None:
         for function, future in iter(self.jobs.get, None):
             if future.set_running_or_notify_cancel():
                 try:
@@ -79,14 +81,9 @@ class _Thread(threading.Thread):
                 DEBUGGING.release()
 
 
-@cache
 def _one_debugger_at_a_time() -> None:
     """A whole group reaches a breakpoint at once, and there is one terminal."""
-
-    def hook(event: str, _: Any) -> None:
-        if event == "pdb.Pdb" and isinstance(thread := threading.current_thread(), _Thread):
-            thread.debugs = thread.debugs or DEBUGGING.acquire()
-            if _Thread.user_quit:
-                raise BdbQuit
-
-    sys.addaudithook(hook)
+    if isinstance(thread := threading.current_thread(), _Thread):
+        thread.debugs = thread.debugs or DEBUGGING.acquire()
+        if _Thread.user_quit:
+            raise BdbQuit

@@ -48,7 +48,13 @@ class Collector:
             ]
             played = await self._play(tasks, worker_of, sampler_of)
             states |= {e.task.slot: e.state for e in played if e.state}
-            played = [replace(e, state=None) if e.state else e for e in played]
+            # Each gets back the state that it began in, which the worker didn't send again.
+            given = {each.slot: each for each in tasks}
+            played = (
+                [replace(e, task=given[e.task.slot], state=None) for e in played]
+                if states
+                else played
+            )
             groups = _uniform(played) if training and rollout.drop_uniform_groups else []
             dropped = set(groups)
             episodes += [

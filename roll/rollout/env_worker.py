@@ -60,7 +60,7 @@ class EnvWorker:
             env = EnvRunner(self._config.envs[name], self._config.seed, self._turns.get(name))
         if training:
             self._envs[task.slot] = env
-        generate = partial(self._park, task.slot)
+        generate = partial(self._ask, task.slot, env)
         try:
             return await Player(self._config, self._chat, env, task, generate).play()
         except BdbQuit:
@@ -70,7 +70,9 @@ class EnvWorker:
             if not training:
                 await env.close()
 
-    async def _park(self, slot: Slot, request: Request) -> Reply | NoReply:
+    async def _ask(self, slot: Slot, env: EnvRunner, request: Request) -> Reply | NoReply:
+        if self._config.sampler.backend == "random" and isinstance(self._chat, Chat):
+            return self._chat.as_reply(await env.random_action())
         self._parked[slot] = asyncio.get_running_loop().create_future()
         self._outbox.put(slot, request)
         return await self._parked[slot]

@@ -1,6 +1,7 @@
 """The one episode loop, under every env manager."""
 
 import asyncio
+import logging
 import traceback
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable
@@ -17,6 +18,7 @@ from roll.rollout.managers import MANAGERS, Exchange
 from roll.rollout.server_chat import ServerChat
 from roll.seeds import derive_seed
 
+log = logging.getLogger(__name__)
 Generate = Callable[[Request], Awaitable[Reply | NoReply]]
 
 
@@ -66,7 +68,7 @@ class Player:
         outcome = await self.env.reset(self.task)
         self.metrics.append(outcome.metrics)
         manager = MANAGERS[self.env_config.manager](self.env_config, self.chat, outcome)
-        limit, tools = self.config.rollout.max_context, outcome.tools
+        limit, tools, name = self.config.rollout.max_context, outcome.tools, self.task.id
         context: Ids = ()
         for number in range(1, self.env_config.max_turns + 1):
             prompt = manager.prompt(outcome.observation)
@@ -75,7 +77,7 @@ class Player:
             request = self._request(prompt, number)
             if isinstance(self.chat, ServerChat):
                 request = replace(request, chat=(manager.messages(outcome.observation), tools))
-            reply = await self._ask(request)
+            reply = await self.generate(request)
             if isinstance(reply, NoReply):
                 self.error = reply.cause
                 return reply.end
@@ -101,6 +103,7 @@ class Player:
             outcome = await self.env.step(action)
             self.turns[-1] = replace(self.turns[-1], reward=outcome.reward)
             self.metrics.append(outcome.metrics)
+            log.debug("%s turn %d: %.200r earned %g", name, number, action, outcome.reward)
             if outcome.terminated:
                 return "terminated"
             if outcome.truncated:
@@ -108,11 +111,6 @@ class Player:
                 self.next_prompt = prompt if len(prompt) <= limit else None
                 return "truncated"
         return "max_turns"
-
-    async def _ask(self, request: Request) -> Reply | NoReply:
-        if self.config.sampler.backend == "random" and isinstance(self.chat, Chat):
-            return self.chat.as_reply(await self.env.random_action())
-        return await self.generate(request)
 
     def _request(self, prompt: Ids, number: int) -> Request:
         config, task = self.config, self.task

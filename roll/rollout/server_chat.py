@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from roll.envs.calls import Action, ToolCall
+from roll.envs.calls import Action, ToolCall, json_calls
 from roll.records import Message, Reply, Tools
 
 
@@ -23,6 +23,16 @@ class ServerChat:
         action = Action("\n".join(filter(None, lines)))
         action.tool_calls = calls
         return action
+
+    @staticmethod
+    def unread(action: str) -> Message:
+        """The message from which `read` made this action."""
+        lines, calls = action.split("\n"), list[Message]()
+        while lines and lines[-1].startswith('{"name": ') and (found := json_calls(lines[-1])):
+            function = {"name": found[0].name, "arguments": json.dumps(found[0].arguments)}
+            calls.insert(0, {"id": str(len(lines)), "type": "function", "function": function})
+            lines.pop()
+        return {"role": "assistant", "content": "\n".join(lines), "tool_calls": calls}
 
     def as_message(self, reply: Reply, action: Action) -> Message:
         assert reply.message

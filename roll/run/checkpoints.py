@@ -58,8 +58,8 @@ class Checkpoints:
         """Drops what the run wrote after this checkpoint, since it will write that again."""
         files, last = self._files, -1 if step is None else step
         files.write("metrics.jsonl", b"" if step is None else self.read(step, "metrics.jsonl"))
-        for name in files.names("episodes"):
-            found = re.fullmatch(r"episodes/\w+-(\d+)\.jsonl(\.\d+\.partial)?", name)
+        for name in files.names("episodes") + files.names("states"):
+            found = re.fullmatch(r"\w+/\w+-(\d+)\.(?:jsonl|zip)(\.\d+\.partial)?", name)
             if found and (found[2] or int(found[1]) > last):
                 files.remove(name)
         whole = self._steps(_MANIFEST)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from roll import breakpoints
 from roll.run.metrics import Metrics
 
 
@@ -37,8 +38,7 @@ class Display(logging.Handler):
         self._evaluations = [metrics for metrics in past if "eval/reward" in metrics]
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        self._console.print(prefix + self.format(record))
+        self._console.print(self.format(record))
 
     def show(self, step: int, metrics: Metrics) -> None:
         if step == 0:
@@ -53,6 +53,7 @@ class Display(logging.Handler):
             )
         if not self._bar.disable:
             self._bar.update(self._task, completed=step, description=line)
+            breakpoints.listen(self._hide)
             self._bar.start()
             self._bar.refresh()
         elif step:
@@ -69,9 +70,14 @@ class Display(logging.Handler):
         self._console.print(f"The model is in {model_dir}")
 
     def close(self) -> None:
+        self._hide()
+        super().close()
+
+    def _hide(self) -> None:
+        """Also gives the cursor back."""
+        breakpoints.forget(self._hide)
         if self._bar.live.is_started:
             self._bar.stop()
-        super().close()
 
 
 def _scores(metrics: Metrics, split: str) -> str:

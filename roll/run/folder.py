@@ -59,7 +59,7 @@ def as_first_decided(config: Config, saved: Config) -> Config:
 
 
 def check_same(config: Config, saved: Config, files: Files) -> None:
-    now, first = (dict(_leaves(each)) for each in (_public(config), saved.model_dump(mode="json")))
+    now, first = dict(_leaves(public_config(config))), dict(_leaves(saved.model_dump(mode="json")))
     free = tuple(f"{key}." for key in _MAY_CHANGE.split())
     differences = [
         f"{key} was {first.get(key, 'unset')!r} and is now {now.get(key, 'unset')!r}"
@@ -77,10 +77,10 @@ def check_same(config: Config, saved: Config, files: Files) -> None:
 def write_config(files: Files, config: Config, trains: bool) -> None:
     if trains and not files.exists("run.json"):
         files.write("run.json", json.dumps({"format": FORMAT}).encode())
-    files.write("config.yaml", as_yaml(_public(config)).encode())
+    files.write("config.yaml", as_yaml(public_config(config)).encode())
 
 
-def _public(config: Config) -> dict[str, Any]:
+def public_config(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json")
     return Redactor(values)(values)
 

@@ -13,6 +13,7 @@ class Progress:
     tasks: dict[str, int] = field(default_factory=dict)  # how many seeds each env has used
     states: dict[Slot, bytes] = field(default_factory=dict)  # each env's get_state(), pickled
     batches: dict[int, list[Episode]] = field(default_factory=dict)  # collected, not yet trained
+    watched: list[Ids] = field(default_factory=list)  # first states, measured at every step
 
 
 def encode(progress: Progress) -> bytes:
@@ -33,8 +34,9 @@ def encode(progress: Progress) -> bytes:
         return vars(turn) | {"images": images, "prompt_ids": spelt(turn.prompt_ids)}
 
     def episode(episode: Episode) -> dict[str, Any]:
+        state = episode.task.state
         return vars(episode) | {
-            "task": vars(episode.task),
+            "task": vars(episode.task) | {"state": state and b64encode(state).decode()},
             "turns": [*map(turn, episode.turns)],
             "next_prompt": episode.next_prompt and spelt(episode.next_prompt),
             # A traceback may hold a secret, which only the log would hide.
@@ -45,6 +47,7 @@ def encode(progress: Progress) -> bytes:
         "tasks": progress.tasks,
         "states": [[*slot, b64encode(state).decode()] for slot, state in progress.states.items()],
         "batches": {step: [*map(episode, batch)] for step, batch in progress.batches.items()},
+        "watched": [*map(spelt, progress.watched)],
         "pictures": {digest: b64encode(each.png).decode() for digest, each in pictures.items()},
     }
     return json.dumps(saved).encode()
@@ -67,7 +70,9 @@ def decode(data: bytes) -> Progress:
         return Turn(**fields)
 
     def episode(fields: dict[str, Any]) -> Episode:
-        fields["task"] = Task(**fields["task"] | {"slot": Slot(*fields["task"]["slot"])})
+        task = fields["task"]
+        task |= {"slot": Slot(*task["slot"]), "state": task["state"] and b64decode(task["state"])}
+        fields["task"] = Task(**task)
         fields["next_prompt"] = fields["next_prompt"] and ids(fields["next_prompt"])
         fields["turns"] = tuple(map(turn, fields["turns"]))
         return Episode(**fields)
@@ -76,4 +81,5 @@ def decode(data: bytes) -> Progress:
         tasks=saved["tasks"],
         states={Slot(*slot): b64decode(state) for *slot, state in saved["states"]},
         batches={int(step): [*map(episode, batch)] for step, batch in saved["batches"].items()},
+        watched=[*map(ids, saved.get("watched", []))],
     )

@@ -1,12 +1,14 @@
 """Writes episodes, images, checkpoints and the model to the run folder, and defines their files."""
 
+import io
 import json
 import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
-from roll.records import Chunk, Episode, Picture, Split, Turn, plain_ids
+from roll.records import Chunk, Episode, Picture, Slot, Split, Task, Turn, plain_ids
 from roll.run.checkpoints import Checkpoints
 from roll.run.files import Files
 
@@ -26,9 +28,14 @@ class EpisodeStore:
             if picture.digest not in self._images:
                 self._files.write(_image_path(picture), picture.png)
                 self._images.add(picture.digest)
-        with self._files.writing(_name(split, step)) as file:
+        if states := {e.task.id: e.task.state for e in episodes if e.task.state}:
+            with ZipFile(packed := io.BytesIO(), "w", ZIP_DEFLATED, compresslevel=1) as archive:
+                for name, state in states.items():
+                    archive.writestr(name, state)
+            self._files.write(_states_file(step), packed.getvalue())
+        with self._files.writing(batch_file(split, step)) as file:
             for episode in episodes:
-                file.write(json.dumps(_encode(episode)).encode() + b"\n")
+                file.write(json.dumps(encode_episode(episode)).encode() + b"\n")
 
     def add_to_export(self, chunk: Chunk | None) -> bool:
         """Whether more is to come."""
@@ -50,10 +57,22 @@ class EpisodeStore:
 
 def read_episodes(run_dir: str | Path, step: int, split: Split = "train") -> list[dict[str, Any]]:
     """A step's episodes, each as the dict on its line of the file."""
-    return [json.loads(line) for line in Files(run_dir).read(_name(split, step)).splitlines()]
+    return [json.loads(line) for line in Files(run_dir).read(batch_file(split, step)).splitlines()]
 
 
-def _name(split: Split, step: int) -> str:
+def read_state(files: Files, step: int, episode_id: str) -> bytes | None:
+    """The pickled state in which that training episode's env began, if it had one."""
+    if not files.exists(_states_file(step)):
+        return None
+    with ZipFile(io.BytesIO(files.read(_states_file(step)))) as archive:
+        return archive.read(episode_id) if episode_id in archive.namelist() else None
+
+
+def _states_file(step: int) -> str:
+    return f"states/train-{step:06d}.zip"
+
+
+def batch_file(split: Split, step: int) -> str:
     return f"episodes/{split}-{step:06d}.jsonl"
 
 
@@ -61,7 +80,7 @@ def _image_path(picture: Picture) -> str:
     return f"images/{picture.digest}.png"
 
 
-def _encode(episode: Episode) -> dict[str, Any]:
+def encode_episode(episode: Episode) -> dict[str, Any]:
     return {
         "id": episode.task.id,
         **episode.task.slot._asdict(),
@@ -72,6 +91,23 @@ def _encode(episode: Episode) -> dict[str, Any]:
         **({"dropped": True} if episode.dropped else {}),
         "turns": [_encode_turn(turn) for turn in episode.turns],
     }
+
+
+def decode_episode(line: dict[str, Any]) -> Episode:
+    """Without its images."""
+    split, step, *_, last = line["id"].split("-")
+    task = Task(
+        split=split,
+        step=int(step),
+        slot=Slot(*(line[name] for name in Slot._fields)),
+        seed=line["seed"],
+        refill=int(last[1:]) if last.startswith("r") else 0,
+    )
+    turns = tuple(Turn(**turn | {"images": ()}) for turn in line["turns"])
+    dropped = line.get("dropped", False)
+    return Episode(
+        task=task, end=line["end"], metrics=line["metrics"], turns=turns, dropped=dropped
+    )
 
 
 def _encode_turn(turn: Turn) -> dict[str, Any]:

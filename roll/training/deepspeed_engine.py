@@ -15,7 +15,13 @@ from torch import Tensor
 from roll.cluster.environment import environment, unless_set
 from roll.config.schema import Config
 from roll.errors import ConfigError
-from roll.training.engine import WholeMasters, make_optimizer, move_state, set_rates
+from roll.training.engine import (
+    WholeMasters,
+    make_optimizer,
+    move_state,
+    set_rates,
+    sums_of_squares,
+)
 from roll.training.policy import Policy
 from roll.training.ranks import Ranks
 from roll.training.zero_state import ShardedMasters
@@ -98,6 +104,20 @@ class DeepSpeedEngine:
         if not last:
             self._engine.step()  # only counts the pass
 
+    def squares(self, parameters: list[Any]) -> Tensor:
+        if isinstance(self._masters, WholeMasters):
+            return sums_of_squares([(p, p.grad) for p in parameters], self._device)
+        shards = [self._masters.own_part(parameter) for parameter in parameters]
+        return self._ranks.sum(sums_of_squares(shards, self._device))
+
+    def discard(self) -> float:
+        """Only its step clears all that ZeRO has gathered, so that runs around an idle optimiser."""
+        vars(self.optimizer)["step"] = lambda *_, **__: None
+        try:
+            return self.step(0)
+        finally:
+            del vars(self.optimizer)["step"]
+
     def step(self, rate_factor: float) -> float:
         set_rates(self.optimizer, self._config, rate_factor)
         if not self._bare:
@@ -121,6 +141,7 @@ class DeepSpeedEngine:
         self._masters.set_state(parameter, state)
 
     def offload(self) -> None:
+        self._engine.empty_partition_cache()  # what ZeRO-3 has kept for a backward pass
         if states := self._movable_by_deepspeed():
             self._engine.offload_states(states)
         self._move_the_rest(torch.device("cpu"))

@@ -22,8 +22,14 @@ class Engine(Protocol):
     def backward(self, loss: Tensor, last: bool) -> None:
         """Adds this rank's part of the gradient. `last` is the last before a step."""
 
+    def squares(self, parameters: list[Any]) -> Tensor:
+        """The sums of squares of each one's weight and gradient: [parameters, 2]."""
+
     def step(self, rate_factor: float) -> float:
         """Applies the gradient if it is finite, and returns its norm before clipping."""
+
+    def discard(self) -> float:
+        """In place of a step: returns the norm, and leaves no trace of the gradient."""
 
     def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
         """Inside, these parameters are whole."""
@@ -63,6 +69,15 @@ def move_state(
         master.data = master.data.to(device)
     for state in optimizer.state.values():
         state.update({name: tensor.to(device) for name, tensor in state.items()})
+
+
+def sums_of_squares(pairs: list[tuple[Tensor | None, Tensor | None]], device: Any) -> Tensor:
+    nothing = torch.zeros((), device=device)
+    norms = [
+        nothing if each is None else torch.linalg.vector_norm(each, dtype=torch.float32).to(device)
+        for each in chain(*pairs)
+    ]
+    return torch.stack(norms).double().square().view(-1, 2)
 
 
 class WholeMasters:
@@ -107,6 +122,17 @@ class TorchEngine(WholeMasters):
             if (part := parameter.grad) is not None:
                 master.grad = part.float() if master.grad is None else master.grad.add_(part)
                 parameter.grad = None
+
+    def squares(self, parameters: list[Any]) -> Tensor:
+        return sums_of_squares([(self._of[p], self._of[p].grad) for p in parameters], self._device)
+
+    def discard(self) -> float:
+        norm = float(torch.nn.utils.clip_grad_norm_(self._masters, self._config.max_grad_norm))
+        self.optimizer.zero_grad(set_to_none=self._device.type != "cpu")
+        for master in self._masters:
+            if not self.optimizer.state.get(master):  # Adam would count a step for a zero gradient
+                master.grad = None
+        return norm
 
     @torch.no_grad()
     def step(self, rate_factor: float) -> float:

@@ -23,8 +23,10 @@ class Head(nn.Module):
         self._rows_at_once = partial(rows_at_once, model)
         self._logprobs = partial(next_token_logprobs, model, temperature=temperature)
 
-    def forward(self, hidden: Tensor, positions: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's log-prob, and the entropy where it was drawn."""
+    def forward(self, hidden: Tensor, positions: Tensor, tokens: Tensor | None = None) -> Any:
+        """Each token's log-prob, and the entropy where it was drawn. Without tokens, whole rows."""
+        if tokens is None:
+            return self._logprobs(hidden[positions])
         width, size = self._width, self._rows_at_once()
         distinct, rows = positions.unique(return_inverse=True)
         cells, pairs = (rows * width + tokens).unique(return_inverse=True)  # sorted by row

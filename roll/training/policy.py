@@ -91,6 +91,13 @@ class Policy(nn.Module):
         ends = [path[-1] for path in pack.paths.values()]
         return self._values(hidden, torch.tensor(ends, dtype=torch.long, device=hidden.device))
 
+    def at(self, pack: Pack, positions: list[int]) -> tuple[Tensor, Tensor]:
+        """Every next token's log-prob there, and the values if there is a critic."""
+        hidden = hidden_states(self.model, pack)
+        chosen = torch.tensor(positions, device=hidden.device)
+        values = self._values(hidden, chosen) if self.value_head else hidden.new_empty(0)
+        return self.head(hidden, chosen), values
+
     def plain_logprobs(self, ids: Ids, positions: list[int]) -> Tensor:
         """transformers' own pass over one sequence, to check ours against."""
         ours, decoder = attention_kind(self.model), self.model.get_decoder()

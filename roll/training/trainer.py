@@ -19,11 +19,13 @@ from roll.model.loading import (
     set_up_torch,
     vision_modules,
 )
+from roll.model.packing import make_packs
 from roll.model.transport import Bucket, to_array
 from roll.records import Chunk, Ids, Sample
 from roll.training.batch import Batch, Microbatch, Packer
 from roll.training.deepspeed_engine import DeepSpeedEngine
 from roll.training.engine import Engine, TorchEngine
+from roll.training.gauges import Gauges
 from roll.training.objective import Objective
 from roll.training.policy import Policy
 from roll.training.ranks import Ranks
@@ -54,7 +56,7 @@ class Trainer:
         )
         self._weights = Weights(model, config)
         self.policy = Policy(model, config, self._weights.adapter)
-        self._state = State(self.policy)
+        self._state, self._gauges = State(self.policy), Gauges(self.policy)
         self.engine: Engine = (
             DeepSpeedEngine(self.policy, config, device, ranks)
             if config.trainer.backend == "deepspeed"
@@ -62,9 +64,14 @@ class Trainer:
         )
         self._make_room()
 
-    def update(self, samples: list[Sample], step: int) -> dict[str, float]:
+    def update(
+        self, samples: list[Sample], step: int, watched: Sequence[Ids] = ()
+    ) -> dict[str, float]:
+        """`watched` are the same few states at every step, on which to measure its effect."""
         config, algo = self._config, self._config.algo
         self._take_room()
+        fixed = list(make_packs(watched, self._packer.limit, self._packer.share))
+        self._gauges.before_update(self.engine, fixed)
         batch, everything = Batch(samples, self._packer), range(len(samples))
         factor = rate_factor(
             config.trainer, step, config.trainer.schedule_steps or config.max_steps
@@ -76,19 +83,20 @@ class Trainer:
         ]
         # The first optimiser step fills in its own old log-probs; the rest are needed before it.
         old = self._logprobs(self.policy.logprobs, batch, sorted(set(everything) - set(plan[0])))
-        reference = None
-        if algo.kl_coef:
-            reference = self._logprobs(self.policy.reference_logprobs, batch, everything)
-        results, norms = [], []
+        reference, results, norms = self._reference(batch), [], []
         for number, chosen in enumerate(plan):
             results.append(self._accumulate(batch, chosen, old, reference, first=number == 0))
+            if number == 0:
+                gauged = self._gauges.sizes(self.engine)
             norms.append(self.engine.step(factor))
+        gauged |= self._gauges.after_update(self.engine, fixed)
         self._make_room()
 
         sampled = [logprob for s in samples for span in s.spans for logprob in span.logprobs]
         gaps = (old - old.new_tensor(sampled)).abs()
         gap = "policy/lag_gap" if config.rollout.lag else "policy/logprob_gap"
         return {name: fmean(result[name] for result in results) for name in results[0]} | {
+            **gauged,
             gap: float(gaps.max()),
             f"{gap}_mean": float(gaps.mean()),
             "policy/grad_norm": fmean(norms),
@@ -98,6 +106,20 @@ class Trainer:
             "tokens/total": sum(len(sample.ids) for sample in samples),
             "tokens/computed": int(sum(r["tokens/computed"] for r in results)) // algo.epochs,
         }
+
+    def try_update(self, samples: list[Sample]) -> float:
+        """All of an update but the optimiser's step. Returns the gradient's norm."""
+        self._take_room()
+        batch, everything = Batch(samples, self._packer), list(range(len(samples)))
+        self._accumulate(batch, everything, batch.zeros(), self._reference(batch), first=True)
+        norm = self.engine.discard()
+        self._make_room()
+        return norm
+
+    def _reference(self, batch: Batch) -> Tensor | None:
+        if not self._config.algo.kl_coef:
+            return None
+        return self._logprobs(self.policy.reference_logprobs, batch, range(len(batch.samples)))
 
     def _accumulate(
         self, batch: Batch, chosen: list[int], old: Tensor, reference: Tensor | None, first: bool

@@ -42,6 +42,18 @@ class ShardedMasters:
         for key in filter(state.__contains__, _MOMENTS):
             set_moment(parameter, state[key], key)
 
+    def own_part(self, parameter: Any) -> tuple[Tensor | None, Tensor | None]:
+        """This rank's part of the weight and of the gradient."""
+        from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_grad
+
+        if self._stage == 3:
+            weight = safe_get_local_fp32_param(parameter)
+            unpadded = max(0, parameter.ds_numel - self._ranks.index * len(weight))
+            return weight[:unpadded], safe_get_local_grad(parameter)[:unpadded]
+        if (part := parameter._hp_mapping) is None:
+            return None, None
+        return part.hp_fragment, part.get_lp_grad_fragment(parameter._index_in_param_group)
+
     def _allocate(self, step: Tensor) -> None:
         """What Adam's first step would."""
         zero, stage_3 = self._zero, self._stage == 3

@@ -74,8 +74,9 @@ def with_sgd(model_dir, rank=None, **sections):
 
 
 def sgd_gradient(trainer, samples):
-    """Comes after a step that is skipped and one of rate 0, which must leave nothing behind."""
+    """Comes after a trial, a skipped step and one of rate 0, which must leave nothing behind."""
     before = whole(trainer)
+    assert trainer.try_update(branching_samples(4)) > 0
     poisoned = [*branching_samples(5), sample([5, 6], (1, 1, float("inf")))]
     assert trainer.update(poisoned, 1)["policy/skipped_updates"] == 1
     with patch("roll.training.trainer.rate_factor", return_value=0.0):

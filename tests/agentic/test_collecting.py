@@ -13,6 +13,7 @@ from roll import read_episodes
 from roll.cluster.places import find_places
 from roll.crew import Crew
 from roll.parts import Parts
+from roll.relay import Relay
 from roll.rollout.collector import Collector
 from roll.run.progress import Progress
 
@@ -73,7 +74,7 @@ def collect(model_dir, lockstep, env):
     asked = defaultdict(set)
 
     async def run():
-        parts = Parts(config, await find_places(config, {}))
+        parts = Parts(config, await find_places(config, {}), Relay())
         await parts.build(model_dir, "unused")
         for number, sampler in enumerate(each.target for each in parts.samplers):
             sampler.exchange = lambda requests, pace, n=number, real=sampler.exchange: (

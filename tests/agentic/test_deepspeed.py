@@ -138,7 +138,8 @@ def several_steps(rank, model_dir, folder, **sections):
     algo = EVERY_TERM | {"epochs": 2, "minibatches": 3, "loss": "gspo"}
     trainer = Trainer(decided(model_dir, algo=algo, **sections), model_dir, rank or Rank())
     samples = branching_samples(3)
-    metrics = [trainer.update(samples, step) for step in (1, 2)]
+    trainer.try_update(samples[:2])
+    metrics = [trainer.update(samples, step, [samples[0].ids]) for step in (1, 2)]
     values = trainer.values([each.ids for each in samples])
     gaps = trainer.rehearse(samples[:3])
     synced = {}
@@ -185,10 +186,13 @@ def saved_and_continued(rank, model_dir, pieces, **sections):
         trainer.end_state()
         return read
 
+    watched = [(5, 6, 7), (5, 9)]
     for step in [] if pieces else [1, 2]:
-        trainer.update(branching_samples(step), step)
+        trainer.update(branching_samples(step), step, watched)
     before = state(pieces)
-    return before, trainer.update(branching_samples(3), 3), state()
+    if pieces:
+        trainer.try_update(branching_samples(4))  # as the warm-up does
+    return before, trainer.update(branching_samples(3), 3, watched), state()
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -1,0 +1,114 @@
+"""The doctor's checks of one env's episodes. Each returns its message, if the fault is there."""
+
+from itertools import pairwise
+from math import ceil
+from statistics import fmean, median
+
+from roll.debug.history import RECENT, EnvHistory
+
+
+def env_errors(env: EnvHistory) -> str | None:
+    errors, counts = env.run.by_step(env.metric("errors")), env.run.by_step(env.symptom("count"))
+    if not (shares := {step: errors[step] / count for step, count in counts.items()}):
+        return None
+    worst, overall = max(shares, key=shares.__getitem__), fmean(shares.values())
+    if shares[worst] < 0.1 and overall < 0.005:
+        return None
+    return (
+        f"{overall:.1%} of the {env.split} episodes failed, and {errors[worst]:g} of "
+        f"{counts[worst]:g} at step {worst}. They count in no loss or mean, which skews both. The "
+        "env raised, returned a wrong shape or passed its deadline: log.txt has each cause, and "
+        f"`roll replay` plays one again. If it is only slow, raise envs.{env.name}.timeout."
+    )
+
+
+def context_full(env: EnvHistory) -> str | None:
+    share = fmean(env.run.series(env.symptom("context_full"))[-RECENT:] or [0])
+    if share < 0.1:
+        return None
+    return (
+        f"{share:.0%} of the latest {env.split} episodes ended because their prompt filled "
+        f"rollout.max_context ({env.run.config.rollout.max_context} tokens), so they never reached "
+        f"their later rewards. Raise it, or show less history with envs.{env.name}.manager=step."
+    )
+
+
+def constant_reward(env: EnvHistory) -> str | None:
+    low, high = env.reward_range(RECENT)
+    count = sum(env.run.recent(env.symptom("count")))
+    if count < 4 or low != high or not env.run.recent(env.symptom("reward_min")):
+        return None
+    if env.is_solved():
+        return None
+    return (
+        f"the last {count:g} episodes all earned {high:g}, so nothing tells a good reply from a "
+        "bad one. The reward may ignore the reply, which `roll check-env` tests. Or the model "
+        f"never finds another: make the task easier in envs.{env.name}.args, or raise "
+        "rollout.temperature or rollout.group_size."
+    )
+
+
+def no_group_variance(env: EnvHistory) -> str | None:
+    estimator = env.run.config.algo.estimator
+    share = fmean(env.run.recent(env.symptom("uniform_groups")) or [0])
+    if estimator not in ("grpo", "rloo", "gigpo") or share < 0.9:
+        return None
+    if env.is_solved() or constant_reward(env):
+        return None
+    return (
+        f"in {share:.0%} of the latest groups all episodes earned the same, so {estimator} gives "
+        "them no advantage. Each task is too easy or too hard, the replies are alike, or the "
+        "reward depends only on the seed. Raise rollout.temperature or rollout.group_size, or set "
+        "rollout.drop_uniform_groups=true."
+    )
+
+
+def invalid_actions(env: EnvHistory) -> str | None:
+    valid = env.run.series(env.metric("action_is_valid"))
+    if not (share := _stays_high(env, [1 - each for each in valid])):
+        return None
+    return (
+        f"the env rejects {share:.0%} of the latest replies, and that isn't falling. The model "
+        "may not know the format: read its replies with `roll view`, then show the format in "
+        f"envs.{env.name}.system_prompt or loosen the env's parser."
+    )
+
+
+def replies_cut(env: EnvHistory) -> str | None:
+    limit = env.run.config.envs[env.name].max_new_tokens
+    if limit == 1 or not (share := _stays_high(env, env.run.series(env.symptom("replies_cut")))):
+        return None
+    return (
+        f"{share:.0%} of the latest replies were cut off at {limit} tokens, and that isn't "
+        f"falling, so the env sees them unfinished. Raise envs.{env.name}.max_new_tokens, or end "
+        f"them where the answer does with envs.{env.name}.stop."
+    )
+
+
+def reward_collapse(env: EnvHistory) -> str | None:
+    by_step = env.run.by_step(env.metric("reward"))
+    steps, rewards = list(by_step), list(by_step.values())
+    groups = max(1, env.run.config.envs[env.name].groups)
+    size = min(max(RECENT, ceil(8 / groups)), len(rewards) // 2)  # enough tasks to average
+    if size < (2 if env.run.is_over else RECENT):
+        return None
+    ends = range(size, len(rewards) - size + 1)
+    peak, end = max((median(rewards[end - size : end]), end) for end in ends)
+    now, (low, high) = median(rewards[-size:]), env.reward_range()
+    noise = median(abs(b - a) for a, b in pairwise(rewards))
+    if peak - now <= max(3 * noise, 0.25 * (high - low)):
+        return None
+    return (
+        f"the mean reward fell from {peak:.3g} around step {steps[end - 1]} to {now:.3g} at step "
+        f"{steps[-1]}. An update was probably too large: lower trainer.lr, or raise algo.kl_coef. "
+        "If policy/step_kl stayed small, the env has changed."
+    )
+
+
+def _stays_high(env: EnvHistory, shares: list[float]) -> float:
+    """The latest share, if it is most and training isn't mending it. Else 0."""
+    now, last = fmean(shares[-RECENT:] or [0]), shares[-10:]
+    is_early = len(shares) < (RECENT if now > 0.98 else 10) and not env.run.is_over
+    half = len(last) // 2
+    is_falling = half and fmean(last[-half:]) < fmean(last[:half]) - 0.1
+    return 0 if now < 0.5 or is_early or is_falling or env.is_solved() else now

@@ -1,0 +1,123 @@
+"""`roll replay`: a recorded episode again, in this process, through the loop that training uses."""
+
+import asyncio
+import json
+import re
+from contextlib import closing
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from roll.cluster.environment import environment
+from roll.config.schema import Config
+from roll.config.secrets import HIDDEN, Redactor
+from roll.debug.recorded import Recorded
+from roll.debug.transcript import spell
+from roll.envs.checks import check_envs
+from roll.envs.runner import EnvRunner, isolation_of
+from roll.errors import ConfigError, suggest
+from roll.model.files import fetch_model, unusable_model
+from roll.records import Episode, NoReply, Reply, Request, Task, common_prefix
+from roll.rollout.chat import Chat
+from roll.rollout.episode import Player
+from roll.rollout.server_chat import ServerChat
+from roll.run.display import Display
+from roll.run.log import logging_to, printable
+from roll.run.store import decode_episode, encode_episode, read_state
+
+Record = dict[str, Any]
+
+
+def replay(run: Recorded, episode_id: str) -> bool:
+    """Whether it went as recorded."""
+    recorded, config = _find(run, episode_id), run.config
+    task = decode_episode(recorded).task
+    if task.split == "train":
+        task = replace(task, state=read_state(run.files, task.step, task.id))
+    settings, redact = config.envs[task.slot.env], Redactor(config.model_dump())
+    if HIDDEN in str([settings.args, settings.eval_args]):
+        print(f"The run folder holds no secrets. Add them as envs.{task.slot.env}.args.NAME=VALUE")
+    print(f"Replaying {task.id} with seed {task.seed}{' and its env state' * bool(task.state)}")
+    variables = {name: text for name, text in config.system_envs.items() if HIDDEN not in text}
+    with environment(variables), logging_to(Display(0), config):
+        episode = _play(config, task, recorded)
+    if episode.error:
+        print(printable(redact(episode.error)))
+    difference = _first_difference(config, recorded, encode_episode(episode))
+    if not difference:
+        print(f"The same as recorded: {episode.end}, reward {episode.reward:g}")
+        return True
+    print(printable(difference))
+    print("Unless the env's code has changed, `roll check-env` finds why it doesn't repeat.")
+    return False
+
+
+def _find(run: Recorded, episode_id: str) -> Record:
+    if not (parts := re.match(r"(train|eval)-(\d{1,9})-", episode_id)):
+        raise ConfigError(f"{episode_id} is not an episode's id, such as train-3-lake-5-2")
+    batch: Any = parts[1], int(parts[2])
+    if batch not in run.batches():
+        raise ConfigError(f"{run.files.url} has no {parts[1]} episodes of step {parts[2]}")
+    episodes = {episode["id"]: episode for episode in run.episodes(*batch)}
+    if episode_id not in episodes:
+        raise ConfigError(f"There is no episode {episode_id}. {suggest(episode_id, episodes)}")
+    return episodes[episode_id]
+
+
+def _play(config: Config, task: Task, recorded: Record) -> Episode:
+    settings, backend = config.envs[task.slot.env], config.sampler.backend
+    check_envs({task.slot.env: settings})
+    # On the main thread pdb works best, but only another one can give up on an env that hangs.
+    if recorded["end"] != "timeout" or isolation_of(settings) == "inline":
+        settings = settings.model_copy(update={"isolation": "inline"})
+    chat: Chat | ServerChat = ServerChat()
+    if backend != "openai":
+        model_dir = fetch_model(config.model.path, with_weights=False)
+        with unusable_model():
+            chat = Chat(config, model_dir)
+    turns = enumerate(recorded["turns"], 1)
+
+    async def answer(request: Request) -> Reply | NoReply:
+        for number, turn in turns:
+            print(printable(f"turn {number}: {turn['action']!r}"), flush=True)
+            return Reply(
+                ids=tuple(turn["reply_ids"]),
+                logprobs=tuple(turn["logprobs"]),
+                finish=turn["finish"],
+                version=turn["version"],
+                message=None if config.sampler.has_weights else as_message(turn["action"], request),
+            )
+        return NoReply("error", "The env asks for a turn beyond those recorded")
+
+    def as_message(action: str, request: Request) -> dict[str, Any]:
+        return ServerChat.unread(action) if request.chat else {"content": action}
+
+    env = EnvRunner(settings, config.seed)
+    with closing(asyncio.new_event_loop()) as loop:  # asyncio.run would hold Ctrl-C back
+        try:
+            return loop.run_until_complete(Player(config, chat, env, task, answer).play())
+        finally:
+            loop.run_until_complete(env.close())
+
+
+def _first_difference(config: Config, recorded: Record, replayed: Record) -> str | None:
+    def differs(where: str, what: str, then: Any, now: Any) -> str:
+        if isinstance(then, str) and isinstance(now, str):  # both may be long, and mostly alike
+            start = max(0, common_prefix(then, now) - 80)
+            then, now = ("..." * bool(start) + text[start : start + 400] for text in (then, now))
+        return f"{where} differs in its {what}.\n  recorded: {then!r}\n  replayed: {now!r}"
+
+    replayed = json.loads(json.dumps(replayed))
+    for number, (then, now) in enumerate(zip_longest(recorded["turns"], replayed["turns"]), 1):
+        if not (then and now):
+            ends = [(recorded, then), (replayed, now)]
+            states = [f"ended ({each['end']})" if not turn else "went on" for each, turn in ends]
+            return differs(f"Turn {number}", "being played at all", *states)
+        for what in ("observation", "images", "reward", "prompt_ids"):
+            if (pair := (then.get(what), now.get(what)))[0] != pair[1]:
+                if what == "prompt_ids":
+                    return differs(f"Turn {number}", "prompt", *(spell(config, i) for i in pair))
+                return differs(f"Turn {number}", what, *pair)
+    if recorded["end"] != replayed["end"]:
+        return differs(f"Turn {len(recorded['turns'])}", "ending", recorded["end"], replayed["end"])
+    return None

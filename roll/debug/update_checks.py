@@ -1,0 +1,114 @@
+"""The doctor's checks of the updates. Each returns its message, if the fault is there."""
+
+from math import hypot
+from statistics import fmean, median, median_low
+
+from roll.debug.history import RECENT, History
+from roll.warm_up import is_rounding
+
+
+def logprob_gap(run: History) -> str | None:
+    means = run.by_step("policy/logprob_gap_mean")
+    for step, gap in run.by_step("policy/logprob_gap").items():
+        if not is_rounding(run.config, gap, means.get(step, 0)):
+            return (
+                f"at step {step} the sampler's and the trainer's log-probs differ by {gap:.3g} at "
+                "equal weights, so the gradient is not that of the policy that played. One of them "
+                "computes this model wrongly, or rounds too much. Try sampler.backend=torch, "
+                "trainer.share_prefixes=false and model.dtype=float32, one at a time."
+            )
+    return None
+
+
+def entropy_collapse(run: History) -> str | None:
+    entropies, envs = run.series("policy/entropy"), run.envs("train")
+    if not (recent := run.recent("policy/entropy")) or all(env.is_solved() for env in envs):
+        return None
+    now = median_low(recent)
+    if now >= max(0.05, 0.03 * entropies[0]):
+        return None
+    return (
+        f"the entropy is {now:.2g} a token (it began at {entropies[0]:.2g}) and the task isn't "
+        "solved, so the policy has stopped trying other replies. Lower trainer.lr, or raise "
+        "algo.entropy_coef or rollout.temperature."
+    )
+
+
+def clip_saturated(run: History) -> str | None:
+    if (updates := run.config.algo.epochs * run.config.algo.minibatches) == 1:
+        return None
+    later = updates / (updates - 1)  # a batch's first optimiser step can't be clipped
+    shares = {step: x * later for step, x in run.by_step("policy/clip_fraction").items()}
+    for step, share in shares.items():
+        window = [shares[s] for s in range(step - RECENT + 1, step + 1) if s in shares]
+        has_lasted = len(window) == min(RECENT, len(shares) if run.is_over else RECENT)
+        if has_lasted and fmean(window) > 0.3:
+            return (
+                f"at step {step}, {share:.0%} of the tokens were clipped after the batch's first "
+                "optimiser step, so the policy leaves the trust region and the later steps are "
+                "wasted. Lower trainer.lr, algo.epochs or algo.minibatches, or widen "
+                "algo.clip_low and algo.clip_high."
+            )
+    return None
+
+
+def kl_spike(run: History) -> str | None:
+    for name in ("policy/step_kl", "policy/approx_kl", "policy/kl"):
+        earlier: list[float] = []
+        for step, kl in run.by_step(name).items():
+            usual = median(earlier[-10:] or [0])
+            # The distance to the first model grows as it learns, so only a leap counts there.
+            if kl > (max(5, 10 * max(earlier, default=0)) if name == "policy/kl" else _LEAP):
+                return (
+                    f"{name} is {kl:.3g} at step {step}"
+                    + f", after about {usual:.2g} before" * bool(earlier)
+                    + ", so one update changed the policy beyond recognition. Lower trainer.lr or "
+                    "algo.epochs, or raise trainer.warmup_steps or algo.kl_coef."
+                )
+            earlier.append(kl)
+    return None
+
+
+_LEAP = 3
+
+
+def gradient_spike(run: History) -> str | None:
+    advice = (
+        "An outlying reward or a diverging policy is the usual cause; layers/gradient/* shows "
+        "where. Bound the env's reward, set algo.whiten=true, or lower trainer.lr."
+    )
+    for step, skipped in run.by_step("policy/skipped_updates").items():
+        if skipped:
+            return f"at step {step} the gradient was not finite, and was not applied. {advice}"
+    earlier: list[float] = []
+    largest = run.config.trainer.max_grad_norm / 3  # below the clip it does no harm
+    for step, norm in run.by_step("policy/grad_norm").items():
+        if len(earlier) > 1 and norm > 3 * largest and norm > 10 * (usual := median(earlier[-20:])):
+            return f"the gradient's norm is {norm:.3g} at step {step}, after about {usual:.2g}. {advice}"
+        earlier += [norm] * bool(norm)
+        largest = max(largest, norm)
+    return None
+
+
+def critic_not_learning(run: History) -> str | None:
+    errors = run.series("critic/error")
+    pairs = zip(run.series("critic/target"), run.series("critic/target_std"), strict=False)
+    sizes = [hypot(*pair) for pair in pairs]  # the error of a critic that always says 0
+    if not (recent := run.recent("critic/error")):
+        return None
+    scale = max((abs(x) for env in run.envs("train") for x in env.reward_range()), default=0)
+    if 0 < 1.5 * scale < fmean(recent):
+        return (
+            f"the critic's values are off by {fmean(recent):.3g}, and no episode has earned more "
+            f"than {scale:.3g}, so it is diverging and the advantages are noise. Lower "
+            "trainer.value_lr."
+        )
+    ratios = [error / size for error, size in zip(errors, sizes, strict=False) if size][1:]
+    is_frozen = len(ratios) >= RECENT - 1 and all(abs(ratio - 1) < 1e-3 for ratio in ratios)
+    if not is_frozen and (len(ratios) < 15 or min(ratios) < 0.95):
+        return None
+    return (
+        f"after {len(errors)} steps the critic's error ({recent[-1]:.3g}) is no smaller than if it "
+        "always said 0, so it gives no baseline. Raise trainer.value_lr or algo.value_coef. If the "
+        "prompt doesn't show what decides the reward, use algo.estimator=grpo."
+    )

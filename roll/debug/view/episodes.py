@@ -1,0 +1,109 @@
+"""The episodes on a page, with the tokens and images that they use."""
+
+import json
+import math
+import re
+from base64 import b64encode
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from roll.debug.recorded import Recorded
+from roll.debug.view.sample import DAMAGE, Batch, Group, choose, find_groups, read_lines
+from roll.debug.view.tokens import find_tokenizer, vocabulary
+from roll.errors import ConfigError
+
+MAX_EPISODES = 2000
+MAX_EPISODE_BYTES = 32 * 2**20  # as the files hold them, which is more than the page does
+MAX_IMAGE_BYTES = 16 * 2**20
+
+_IMAGE = re.compile(r"images/[0-9a-f]+\.png")
+Json = dict[str, Any]
+
+
+def embed(run: Recorded, step: int | None) -> Json:
+    groups, damaged = find_groups(run, _batches(run, step))
+    chosen = choose(groups, MAX_EPISODES if step is None else math.inf, MAX_EPISODE_BYTES)
+    episodes = _read(run, chosen)
+    unreadable = sum(len(group.lines) for group in chosen) - len(episodes)
+    wanted = sorted(episodes, key=lambda episode: episode["group"])
+    turns = [turn for episode in wanted for turn in episode["turns"]]
+    ids = {id for turn in turns for id in turn["prompt"] + turn["reply"]}
+    tokenizer = find_tokenizer(run) if ids else None
+    for turn in turns:
+        if tokenizer is not None and turn["reply"]:
+            del turn["observation"]  # the prompt has it
+        else:
+            turn.update(prompt=[], reply=[], logprobs=[])
+        if run.config.sampler.backend == "random":  # its zeros would pass for certainty
+            turn["logprobs"] = []
+    return {
+        "episodes": episodes,
+        "total": sum(len(group.lines) for group in groups) - unreadable,
+        "damaged": damaged + unreadable,
+        "hasIds": bool(ids),
+        "tokens": None if tokenizer is None else vocabulary(tokenizer, ids),
+        "images": _images(run, [path for turn in turns for path in turn["images"]]),
+    }
+
+
+def _batches(run: Recorded, step: int | None) -> list[Batch]:
+    batches = run.batches()
+    if step is None:
+        return batches
+    if own := [batch for batch in batches if batch[1] == step]:
+        return own
+    steps = f"from step {batches[0][1]} to step {batches[-1][1]}" if batches else "of no step yet"
+    raise ConfigError(f"--step: step {step} has no episodes; the run has those {steps}.")
+
+
+def _read(run: Recorded, chosen: list[Group]) -> list[Json]:
+    """In the order of play. An episode's `group` is its group's place in `chosen`."""
+    places: dict[Batch, dict[int, int]] = defaultdict(dict)
+    for place, group in enumerate(chosen):
+        places[group.batch] |= dict.fromkeys(group.lines, place)
+    episodes = []
+    for batch in sorted(places, key=lambda batch: (batch[1], batch[0] == "eval")):
+        for number, line in enumerate(read_lines(run, batch)):
+            if number in places[batch]:
+                with suppress(*DAMAGE):
+                    episodes.append(_episode(line, batch, places[batch][number]))
+    return episodes
+
+
+def _episode(line: bytes, batch: Batch, group: int) -> Json:
+    episode = json.loads(line, parse_constant=lambda _: None)  # a browser's JSON has no NaN
+    return {
+        **{key: episode[key] for key in ("id", "env", "seed", "end", "reward", "metrics")},
+        "split": batch[0],
+        "step": batch[1],
+        "group": group,
+        "dropped": episode.get("dropped", False),
+        "turns": [_turn(turn) for turn in episode["turns"]],
+    }
+
+
+def _turn(turn: Json) -> Json:
+    plain = ("observation", "action", "reward", "advantage", "value", "finish", "keep")
+    return {
+        **{key: turn[key] for key in plain if key in turn},
+        "prompt": [*map(int, turn["prompt_ids"])],
+        "reply": [*map(int, turn["reply_ids"])],
+        "logprobs": [logprob and round(logprob, 4) for logprob in turn["logprobs"]],
+        "images": [*map(str, turn.get("images", []))],
+    }
+
+
+def _images(run: Recorded, paths: list[str]) -> dict[str, str]:
+    """The first that fit. An episode file can't make us read anything but the run's images."""
+    images, room = {}, MAX_IMAGE_BYTES
+    for path in filter(_IMAGE.fullmatch, dict.fromkeys(paths)):
+        try:
+            png = run.files.read(path)
+        except OSError:
+            continue
+        if (room := room - len(png)) < 0:
+            break
+        if png.startswith(b"\x89PNG"):
+            images[path] = b64encode(png).decode()
+    return images

@@ -1,0 +1,87 @@
+"""`roll view`: writes a run as one page that needs nothing else."""
+
+import json
+import os
+import tempfile
+import webbrowser
+from base64 import b64encode
+from contextlib import suppress
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from roll.debug.doctor import examine
+from roll.debug.recorded import Recorded
+from roll.debug.view.curves import curves
+from roll.debug.view.episodes import embed
+from roll.errors import ConfigError
+
+_SCRIPTS = ["dom.js", "chart.js", "conversation.js", "episodes.js", "page.js"]
+
+
+def view(run: Recorded, out: str | None, step: int | None) -> None:
+    """Writes the page and prints its path. Without `out`, opens it too."""
+    page = _render(_contents(run, step))
+    if out is None:
+        file = _keep(run, page)
+        print(file, flush=True)  # a terminal's browser doesn't return
+        webbrowser.open(file.as_uri())
+        return
+    try:
+        (file := Path(out).expanduser()).write_bytes(page)
+    except OSError as error:
+        raise ConfigError(f"--out: can't write {out}: {error.strerror}") from None
+    print(file)
+
+
+def _keep(run: Recorded, page: bytes) -> Path:
+    if run.files.disk:
+        with suppress(OSError):
+            (file := run.files.disk / "view.html").write_bytes(page)
+            return file
+    descriptor, name = tempfile.mkstemp(prefix="roll-view-", suffix=".html")
+    with os.fdopen(descriptor, "wb") as output:
+        output.write(page)
+    return Path(name)
+
+
+def _contents(run: Recorded, step: int | None) -> dict[str, Any]:
+    config = run.config
+    reached = run.metrics[-1]["step"] if run.metrics else 0
+    trains = reached > 0 or run.files.exists("run.json")  # `roll rollout` writes none
+    return {
+        **embed(run, step),
+        "onlyStep": step,
+        "name": config.exp_name,
+        "model": config.model.path,
+        "training": {
+            "algo": f"{config.algo.estimator}, {config.algo.loss} loss",
+            "step": reached,
+            "maxSteps": config.max_steps,
+        }
+        if trains
+        else None,
+        "findings": [finding._asdict() for finding in examine(run)],
+        "curves": curves(run.metrics),
+    }
+
+
+def _render(contents: dict[str, Any]) -> bytes:
+    script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
+    style = _asset("page.css")
+    # Only `<` can end a script block, or change how it is parsed. The rest is ASCII already.
+    data = json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c")
+    page = Template(_asset("page.html")).substitute(
+        script=script, script_hash=_hash(script), style=style, style_hash=_hash(style), data=data
+    )
+    return page.encode()
+
+
+def _asset(name: str) -> str:
+    return files("roll.debug.view").joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"sha256-{b64encode(sha256(text.encode()).digest()).decode()}"
