@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS_BESIDE_VLLM := grep -iE '^(deepspeed|gymnasium|hydra-core|peft|ray|transformers)==' constraints.txt
 GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: train test test-slow test-vllm test-gpu lint curves pins
+.PHONY: train test test-slow test-vllm test-gpu lint bench curves pins
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -50,6 +50,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# docs/performance.md explains it. For a part: make bench ARGS="--only game"
+bench: .venv/installed-dev
+	@$(BIN)/python benchmarks/bench.py $(ARGS)
 
 # Measures the learning curves of docs/results.md again.
 curves: .venv/installed-dev

@@ -167,12 +167,7 @@ class Launch:
             self._display.resume(saved, past)
         trackers = Trackers(files, config)
         self._stack.push(partial(self._note_end, trackers))
-        reporters = [
-            trackers.write,
-            self._display.show,
-            Watch(config, past).see,
-            self._relay.publish,
-        ]
+        reporters = [trackers.write, self._display.show, Watch(config, past).see]
         return Pipeline(
             config=config,
             crew=Crew(
@@ -185,7 +180,7 @@ class Launch:
             trainers=parts.trainers,
             store=parts.store,
             saver=Saver(config=config, trainers=parts.trainers, store=parts.store),
-            reporters=reporters + self.reporters,
+            reporters=[*reporters, self._relay.publish, *self.reporters],
             check_lock=self._check_lock,
             saved=saved,
         )

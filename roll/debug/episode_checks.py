@@ -76,7 +76,8 @@ def invalid_actions(env: EnvHistory) -> str | None:
 
 def replies_cut(env: EnvHistory) -> str | None:
     limit = env.run.config.envs[env.name].max_new_tokens
-    if limit == 1 or not (share := _stays_high(env, env.run.series(env.symptom("replies_cut")))):
+    share = _stays_high(env, env.run.series(env.symptom("replies_cut")))
+    if limit == 1 or not share or env.is_solved():
         return None
     return (
         f"{share:.0%} of the latest replies were cut off at {limit} tokens, and that isn't "
@@ -111,4 +112,4 @@ def _stays_high(env: EnvHistory, shares: list[float]) -> float:
     is_early = len(shares) < (RECENT if now > 0.98 else 10) and not env.run.is_over
     half = len(last) // 2
     is_falling = half and fmean(last[-half:]) < fmean(last[:half]) - 0.1
-    return 0 if now < 0.5 or is_early or is_falling or env.is_solved() else now
+    return 0 if now < 0.5 or is_early or is_falling else now

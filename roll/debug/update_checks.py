@@ -39,14 +39,14 @@ def clip_saturated(run: History) -> str | None:
         return None
     later = updates / (updates - 1)  # a batch's first optimiser step can't be clipped
     shares = {step: x * later for step, x in run.by_step("policy/clip_fraction").items()}
-    for step, share in shares.items():
+    for step in shares:
         window = [shares[s] for s in range(step - RECENT + 1, step + 1) if s in shares]
         has_lasted = len(window) == min(RECENT, len(shares) if run.is_over else RECENT)
         if has_lasted and fmean(window) > 0.3:
             return (
-                f"at step {step}, {share:.0%} of the tokens were clipped after the batch's first "
-                "optimiser step, so the policy leaves the trust region and the later steps are "
-                "wasted. Lower trainer.lr, algo.epochs or algo.minibatches, or widen "
+                f"around step {step}, {fmean(window):.0%} of the tokens were clipped after each "
+                "batch's first optimiser step, so the policy leaves the trust region and the later "
+                "steps are wasted. Lower trainer.lr, algo.epochs or algo.minibatches, or widen "
                 "algo.clip_low and algo.clip_high."
             )
     return None
@@ -84,7 +84,10 @@ def gradient_spike(run: History) -> str | None:
     largest = run.config.trainer.max_grad_norm / 3  # below the clip it does no harm
     for step, norm in run.by_step("policy/grad_norm").items():
         if len(earlier) > 1 and norm > 3 * largest and norm > 10 * (usual := median(earlier[-20:])):
-            return f"the gradient's norm is {norm:.3g} at step {step}, after about {usual:.2g}. {advice}"
+            return (
+                f"the gradient's norm is {norm:.3g} at step {step}, after about {usual:.2g}. "
+                + advice
+            )
         earlier += [norm] * bool(norm)
         largest = max(largest, norm)
     return None

@@ -16,6 +16,7 @@ from roll.run.files import Files
 _CONTENTS = "config.yaml metrics.jsonl log.txt episodes checkpoints model adapter tensorboard"
 _MAY_CHANGE = """output_dir max_steps eval checkpoint cluster debug track_with profiler_output_dir
     sweep system_envs.ROLL_LOG_LEVEL system_envs.RAY_PROFILING system_envs.RAY_DEBUG"""
+_OF_TRACKERS = ("system_envs.WANDB_", "system_envs.MLFLOW_")
 _DECIDED_ONCE = """device threads model.dtype sampler.backend trainer.backend trainer.zero_stage
     trainer.schedule_steps"""
 
@@ -60,7 +61,7 @@ def as_first_decided(config: Config, saved: Config) -> Config:
 
 def check_same(config: Config, saved: Config, files: Files) -> None:
     now, first = dict(_leaves(public_config(config))), dict(_leaves(saved.model_dump(mode="json")))
-    free = tuple(f"{key}." for key in _MAY_CHANGE.split())
+    free = (*(f"{key}." for key in _MAY_CHANGE.split()), *_OF_TRACKERS)
     differences = [
         f"{key} was {first.get(key, 'unset')!r} and is now {now.get(key, 'unset')!r}"
         for key in sorted(now | first)

@@ -111,7 +111,7 @@ class DeepSpeedEngine:
         return self._ranks.sum(sums_of_squares(shards, self._device))
 
     def discard(self) -> float:
-        """Only its step clears all that ZeRO has gathered, so that runs around an idle optimiser."""
+        """Only a step clears all that ZeRO has gathered, so take one with an idle optimiser."""
         vars(self.optimizer)["step"] = lambda *_, **__: None
         try:
             return self.step(0)

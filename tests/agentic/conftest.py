@@ -10,6 +10,8 @@ import pytest
 import yaml
 from commands import TRAIN
 from tiny import make_config, make_model, settings
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import roll
 from roll.run.files import Files
@@ -34,6 +36,23 @@ def llama(model_of):
     return model_of("llama")
 
 
+@pytest.fixture(scope="session")
+def student(tmp_path_factory):
+    """With so few words, a random model finds the right one often enough."""
+    words = ["<end>", "<user>", "<assistant>", "a", "b", "which"]
+    core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "which"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = (
+        "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", chat_template=template
+    )
+    folder = tmp_path_factory.mktemp("student")
+    return make_model(folder, tokenizer=tokenizer, vocab_size=len(words), initializer_range=0.1)
+
+
 @pytest.fixture
 def train(llama, tmp_path):
     """Runs a tiny training in this process and returns its folder."""
@@ -49,7 +68,8 @@ def train(llama, tmp_path):
 @pytest.fixture
 def start(llama, tmp_path):
     """Starts a run in a folder that holds only a config and the user's env module."""
-    shutil.copy(Path(__file__).with_name("toy_envs.py"), tmp_path)
+    for module in ("toy_envs.py", "faulty_envs.py"):
+        shutil.copy(Path(__file__).with_name(module), tmp_path)
     processes = []
 
     def start(*overrides, env=None, command=TRAIN, variables=None, sections=None, **streams):

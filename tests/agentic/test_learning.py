@@ -3,30 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from tiny import make_model, read_metrics
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from tiny import read_metrics
 
 from roll import pipeline
 
 ESTIMATORS = ["gae", "grpo", "rloo", "reinforce", "gigpo"]
-
-
-@pytest.fixture(scope="module")
-def student(tmp_path_factory):
-    """With so few words, a random model finds the right one often enough."""
-    words = ["<end>", "<user>", "<assistant>", "a", "b", "which"]
-    core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "which"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = (
-        "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
-        "{% if add_generation_prompt %}<assistant>{% endif %}"
-    )
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<end>", chat_template=template
-    )
-    folder = tmp_path_factory.mktemp("student")
-    return make_model(folder, tokenizer=tokenizer, vocab_size=len(words), initializer_range=0.1)
 
 
 @pytest.fixture

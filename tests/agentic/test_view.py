@@ -19,12 +19,12 @@ import roll
 from roll.debug.doctor import examine
 from roll.debug.findings import Finding
 from roll.debug.recorded import Recorded
-from roll.debug.transcript import printable
 from roll.debug.view.page import view
 from roll.debug.view.sample import Group, choose
 from roll.debug.view.tokens import vocabulary
 from roll.errors import ConfigError
 from roll.run.files import Files
+from roll.run.log import printable
 
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 HOSTILE = (

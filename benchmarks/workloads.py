@@ -1,0 +1,101 @@
+"""The work that both we and TRL are given: the envs, the shapes and the weights."""
+
+import random
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import roll
+
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLDER = Path(__file__).parents[1] / "outputs" / "bench-models"
+# A token that the model never samples ends each turn, so every reply has its full length.
+END = "<empty_output>"
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}" + END + "\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MOVES = ["Left", "Down", "Right", "Up"]
+_WORDS = "red blue green black white cat dog fish tree house river stone king moon salt book"
+
+
+class Words:
+    """Random words of one token each. The sizes count the template's tokens too."""
+
+    def __init__(self, prompt: int, observation: int = 20) -> None:
+        self._prompt, self._observation = prompt - 9, observation - 11
+
+    def reset(self, seed):
+        self._random = random.Random(seed)
+        return self._say(self._prompt), {}
+
+    def step(self, action):
+        return self._say(self._observation), len(action) / 100, False, False, {}
+
+    def _say(self, count):
+        return "".join(f" {word}" for word in self._random.choices(_WORDS.split(), k=count))
+
+
+LAKE = {
+    "type": "frozen_lake",
+    "args": {"instruction": ""},
+    "system_prompt": "Cross the frozen lake to the goal. Avoid holes. "
+    "Reply with one word: Left, Down, Right or Up.",
+}
+WORDS = {"type": "workloads:Words", "system_prompt": None}
+# The group size, and the env's config.
+WORKLOADS = {
+    "game": (16, LAKE | {"groups": 1, "max_turns": 4, "max_new_tokens": 1}),
+    "agent": (
+        8,
+        WORDS | {"args": {"prompt": 256}, "groups": 2, "max_turns": 3, "max_new_tokens": 32},
+    ),
+    "unshared": (
+        2,
+        WORDS | {"args": {"prompt": 32}, "groups": 8, "max_turns": 1, "max_new_tokens": 64},
+    ),
+}
+
+
+def opening(tokenizer, env, observation):
+    messages = [{"role": "system", "content": env["system_prompt"]}] * bool(env["system_prompt"])
+    messages += [{"role": "user", "content": observation}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+def seam(tokenizer, observation):
+    """The ids between two replies."""
+    user = opening(tokenizer, {"system_prompt": None}, observation)
+    return tokenizer.encode(f"{END}\n") + user
+
+
+def model_for(name: str) -> str:
+    """The folder of its weights, which is made once."""
+    folder = FOLDER / ("tuned" if name == "game" else "plain")
+    if not (folder / "model.safetensors").exists():
+        tokenizer = AutoTokenizer.from_pretrained(SOURCE, eos_token=END, chat_template=TEMPLATE)
+        model = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+        model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+        if name == "game":
+            _tune_to_even_moves(model, tokenizer)
+        tokenizer.save_pretrained(folder)
+        model.save_pretrained(folder)
+    return str(folder)
+
+
+def _tune_to_even_moves(model, tokenizer, steps: int = 40) -> None:
+    """A policy that always makes one move would share nearly all its tokens."""
+    moves, dice = [tokenizer.encode(move)[0] for move in MOVES], random.Random(0)
+    lake = roll.make_env(LAKE["type"], **LAKE["args"])
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for step in range(steps):
+        ids, asked = opening(tokenizer, LAKE, lake.reset(0)[0]), []
+        for move in dice.choices(range(4), k=4):
+            asked.append(len(ids) - 1)
+            ids += [moves[move], *seam(tokenizer, lake.step(MOVES[move])[0])]
+        logits = model(torch.tensor([ids[: asked[-1] + 1]]), logits_to_keep=torch.tensor(asked))
+        (-logits.logits.log_softmax(-1)[..., moves].mean()).backward()
+        optimizer.param_groups[0]["lr"] = 1e-4 * (1 - step / steps)
+        optimizer.step()
+        optimizer.zero_grad()

@@ -1,0 +1,147 @@
+"""Envs with one planted fault each, and probes whose right values are known."""
+
+import logging
+import random
+import time
+
+import numpy as np
+
+log = logging.getLogger(__name__)
+
+
+class Cue:
+    """Healthy: the reply should repeat the word shown."""
+
+    def reset(self, seed):
+        self.cue = "ab"[seed % 2]
+        return self.cue, {}
+
+    def step(self, action):
+        right = action.strip() == self.cue
+        return "which", float(right), True, False, {"metrics": {"success": right}}
+
+
+class OldShape(Cue):
+    def step(self, action):
+        return "which", 1.0, True, {}
+
+
+class NoInfo(Cue):
+    def reset(self, seed):
+        return super().reset(seed)[0]
+
+
+class RareNan(Cue):
+    def reset(self, seed):
+        self.seed = seed
+        return super().reset(seed)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, float("nan") if self.seed % 13 == 5 else reward, *rest
+
+
+class Unseeded(Cue):
+    def reset(self, seed):
+        return super().reset(random.Random().randrange(2))
+
+
+class Forgetful(Cue):
+    played = 0
+
+    def reset(self, seed):
+        self.played += 1
+        return f"{super().reset(seed)[0]} {self.played // 3}", {}
+
+
+class HalfSaved(Forgetful):
+    def get_state(self):
+        return {}
+
+    def set_state(self, state):
+        pass
+
+
+class Saved(Forgetful):
+    def get_state(self):
+        return self.played
+
+    def set_state(self, state):
+        self.played = state
+
+
+class SeedsTheGlobals(Cue):
+    def reset(self, seed):
+        np.random.seed(seed)
+        return super().reset(np.random.randint(2))
+
+
+class Flat(Cue):
+    def step(self, action):
+        return "which", 0.0, True, False, {}
+
+
+class Slow(Cue):
+    def step(self, action):
+        time.sleep(0.3)
+        return super().step(action)
+
+
+class BySeed(Cue):
+    def step(self, action):
+        return "which", float(self.cue == "a"), True, False, {}
+
+
+class Picky(Cue):
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, {"metrics": {"action_is_valid": action.startswith("<answer>")}}
+
+
+class Endless(Cue):
+    def step(self, action):
+        return "which " * 10, super().step(action)[1], False, False, {}
+
+
+class Flaky(Cue):
+    def reset(self, seed):
+        if seed % 4 == 0:
+            raise ConnectionError("the sandbox is gone")
+        return super().reset(seed)
+
+
+class Ages(Cue):
+    """From its `after`-th episode on, or in that alone, it pays `factor` times as much."""
+
+    def __init__(self, after, factor, once=False):
+        self.after, self.factor, self.once, self.played = after, factor, once, 0
+
+    def step(self, action):
+        self.played += 1
+        observation, reward, *rest = super().step(action)
+        changed = self.played == self.after or (self.played > self.after and not self.once)
+        return observation, reward * self.factor if changed else reward, *rest
+
+
+class Talkative(Cue):
+    def step(self, action):
+        log.debug("the env heard a reply")
+        return super().step(action)
+
+
+class Probe:
+    """Shows each word of one of `paths` in turn, and pays its reward at the end."""
+
+    def __init__(self, paths, needs=None):
+        self.paths, self.needs = list(paths.items()), needs
+
+    def reset(self, seed):
+        words, self.pay = self.paths[seed % len(self.paths)]
+        self.words, self.replies = words.split(), []
+        return self.words[0], {}
+
+    def step(self, action):
+        self.replies.append(action.strip())
+        if len(self.replies) < len(self.words):
+            return self.words[len(self.replies)], 0.0, False, False, {}
+        return "", self.pay * (self.needs in (None, self.replies[0])), True, False, {}
