@@ -176,6 +176,7 @@ class OpenAIConfig(Section):
 class SamplerConfig(Section):
     backend: Literal["auto", "torch", "vllm", "random", "openai"] = "auto"
     workers: PositiveInt = 1
+    lockstep: bool = True
     cache_gb: PositiveFloat = 2.0
     tensor_parallel: PositiveInt = 1
     vllm: Annotated[dict[str, Any], AfterValidator(check_vllm)] = Field(default_factory=dict)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from roll.model import blocks
 from roll.model.images import IMAGE_TOKEN_BIAS
 from roll.model.loading import attention_kind, attention_window, layer_types
 from roll.model.masks import BLOCK, block_mask, dense_mask
@@ -36,16 +37,10 @@ def hidden_states(model: Any, pack: Pack) -> Tensor:
 
 
 def _tree_inputs(model: Any, pack: Pack) -> dict[str, Any]:
-    flex = attention_kind(model) == "flex_attention"
-    pack = pad_tree(pack, BLOCK) if flex else pack
+    pack = pad_tree(pack, BLOCK) if attention_kind(model) == "flex_attention" else pack
     [tokens] = pack.tokens
     depth = torch.as_tensor(pack.depth, device=model.device)
     subtree_end = torch.as_tensor(pack.subtree_end, device=model.device)
-    make_mask = block_mask if flex else partial(dense_mask, dtype=model.dtype)
-    masks = {
-        kind: make_mask(depth, subtree_end, attention_window(model, kind))
-        for kind in set(layer_types(model))
-    }
     positions = depth[None]
     if on_a_grid(model):
         table, grid = strides(tokens), np.zeros((3, len(tokens)), dtype=np.int64)
@@ -53,11 +48,20 @@ def _tree_inputs(model: Any, pack: Pack) -> dict[str, Any]:
             grid[:, path] = grid_positions(table[path])
         positions = torch.as_tensor(grid, device=model.device)[:, None]
     pictures = distinct_pictures(tokens) if model.images else []
-    return decoder_inputs(model, tokens, encode(model, pictures) if pictures else {}) | {
-        # Only models with several kinds of layer take a mask for each.
-        "attention_mask": masks if len(masks) > 1 else masks.popitem()[1],
-        "position_ids": positions,
-    }
+    inputs = decoder_inputs(model, tokens, encode(model, pictures) if pictures else {})
+    return inputs | {"position_ids": positions} | _who_sees_whom(model, depth, subtree_end)
+
+
+def _who_sees_whom(model: Any, depth: Tensor, subtree_end: Tensor) -> dict[str, Any]:
+    windows = {kind: attention_window(model, kind) for kind in layer_types(model)}
+    if attention_kind(model) == blocks.NAME:
+        by_layer = [windows[kind] for kind in layer_types(model)]
+        return {"blocks": blocks.split_tree(depth, subtree_end, by_layer, model.dtype)}
+    flex = attention_kind(model) == "flex_attention"
+    make_mask = block_mask if flex else partial(dense_mask, dtype=model.dtype)
+    masks = {kind: make_mask(depth, subtree_end, window) for kind, window in windows.items()}
+    # Only models with several kinds of layer take a mask for each.
+    return {"attention_mask": masks if len(masks) > 1 else masks.popitem()[1]}
 
 
 def rows_at_once(model: Any) -> int:

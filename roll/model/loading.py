@@ -16,6 +16,7 @@ from transformers.utils import logging as transformers_logging
 
 from roll.config.schema import Config
 from roll.errors import ConfigError
+from roll.model import blocks
 from roll.model.files import unusable_model
 from roll.model.images import ImageReader
 from roll.model.text import load_tokenizer
@@ -120,11 +121,13 @@ def can_share_prefixes(model: Any) -> bool:
     return masked and known and model.is_backend_compatible()
 
 
-def prefer_flex(model: Any) -> None:
-    """FlexAttention skips the blocks that a tree's mask hides. Its kernel needs heads of 16."""
+def prefer_sparse_attention(model: Any, device: torch.device) -> None:
+    """Which skips most of what a tree's mask hides. FlexAttention's kernel needs heads of 16."""
     config = model.config.get_text_config()
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if model.get_decoder()._supports_flex_attn and width >= 16:
+    if device.type == "cpu" and attention_kind(model) == "sdpa":
+        model.get_decoder().set_attn_implementation(blocks.NAME)
+    elif device.type == "cuda" and model.get_decoder()._supports_flex_attn and width >= 16:
         model.get_decoder().set_attn_implementation("flex_attention")
         # Past this many variants of the kernel torch stops compiling, and makes the dense scores.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)

@@ -8,12 +8,13 @@ BLOCK = 128
 
 
 def dense_mask(
-    depth: Tensor, subtree_end: Tensor, window: int | None, dtype: torch.dtype
+    depth: Tensor, subtree_end: Tensor, window: int | None, dtype: torch.dtype, *part: Tensor
 ) -> Tensor:
-    index = torch.arange(len(depth), device=depth.device)
-    sees = (index <= index[:, None]) & (index[:, None] < subtree_end)  # [query, key]
+    """Of the whole tree, or of a `part`: the places of some queries, and of some keys."""
+    queries, keys = part or [torch.arange(len(depth), device=depth.device)] * 2
+    sees = (keys <= queries[:, None]) & (queries[:, None] < subtree_end[keys])
     if window:
-        sees &= depth > depth[:, None] - window
+        sees &= depth[keys] > depth[queries, None] - window
     # Additive, since eager attention would read a boolean mask as 0 and 1.
     return torch.where(sees, depth.new_zeros((), dtype=dtype), torch.finfo(dtype).min)[None, None]
 

@@ -20,7 +20,7 @@ Group = tuple[str, int]
 class Collector:
     def __init__(self, config: Config, env_workers: list[Handle], samplers: list[Handle]) -> None:
         self._config, self._env_workers, self._samplers = config, env_workers, samplers
-        self._lockstep = config.sampler.backend in ("torch", "random")
+        self._lockstep = config.sampler.lockstep and config.sampler.backend in ("torch", "random")
 
     async def collect(self, split: Split, step: int, progress: Progress) -> list[Episode]:
         """A training batch advances `progress`, but only once it is whole."""

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ class _Draft:
         self.logprobs: tuple[float, ...] = ()
         self.stopped = False
 
+    @property
+    def is_done(self) -> bool:
+        return self.stopped or len(self.ids) == self.request.max_new_tokens
+
 
 class TorchSampler:
     def __init__(self, config: Config, model_dir: str) -> None:
@@ -46,18 +51,17 @@ class TorchSampler:
                 "Raise the first or lower the second."
             )
         self._ledger, self._stopper = Ledger(model), Stopper(model_dir)
+        self._drafts: dict[Any, _Draft] = {}
 
     def exchange(self, requests: dict[Any, Request], lockstep: bool) -> dict[Any, Reply]:
-        """Answers them all."""
+        """In lockstep it answers all. Else it returns soon, so that new requests can join in."""
         version = self._ledger.version()
         check_tokens(requests.values(), self._model.get_input_embeddings().num_embeddings)
-        drafts = {key: _Draft(request) for key, request in requests.items()}
-        for live in self._waves(list(drafts.values())):
-            while live:
-                self._add_token(live)
-                for draft in live:
-                    draft.stopped = self._stopper.stops(draft.request, draft.ids)
-                live = [d for d in live if not d.stopped and len(d.ids) < d.request.max_new_tokens]
+        self._drafts |= {key: _Draft(request) for key, request in requests.items()}
+        for _ in islice(self._decode(), None if lockstep else 1):
+            pass
+        done = {key: draft for key, draft in self._drafts.items() if draft.is_done}
+        self._drafts = {key: draft for key, draft in self._drafts.items() if key not in done}
         return {
             key: Reply(
                 ids=draft.ids,
@@ -65,7 +69,7 @@ class TorchSampler:
                 finish="stop" if draft.stopped else "length",
                 version=version,
             )
-            for key, draft in drafts.items()
+            for key, draft in done.items()
         }
 
     def start_batch(self) -> None:
@@ -73,7 +77,7 @@ class TorchSampler:
         self._cache.clear()
 
     def abandon(self) -> None:
-        """It holds no request between calls."""
+        self._drafts = {}
 
     def sleep(self) -> None:
         """Leaves the GPU to the trainer. The next sync brings all weights back."""
@@ -103,6 +107,16 @@ class TorchSampler:
 
     def close(self) -> None:
         self.sleep()
+
+    def _decode(self) -> Iterator[None]:
+        """Yields after each round of one token."""
+        for live in self._waves(list(self._drafts.values())):
+            while live:
+                self._add_token(live)
+                for draft in live:
+                    draft.stopped = self._stopper.stops(draft.request, draft.ids)
+                live = [draft for draft in live if not draft.is_done]
+                yield
 
     def _waves(self, drafts: list[_Draft]) -> Iterator[list[_Draft]]:
         """Splits the requests so that each part fits in the cache even at its longest."""

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from roll.config.schema import Config
+from roll.model import blocks
 from roll.model.forward import hidden_states, to_logprobs
 from roll.model.loading import attention_kind, vision_modules
 from roll.model.packing import Pack
@@ -101,7 +102,8 @@ class Policy(nn.Module):
     def plain_logprobs(self, ids: Ids, positions: list[int]) -> Tensor:
         """transformers' own pass over one sequence, to check ours against."""
         ours, decoder = attention_kind(self.model), self.model.get_decoder()
-        decoder.set_attn_implementation("eager" if ours == "flex_attention" else ours)
+        plain = {"flex_attention": "eager", blocks.NAME: "sdpa"}
+        decoder.set_attn_implementation(plain.get(ours, ours))
         try:
             logits = self.model(**own_inputs(self.model, [ids]), use_cache=False).logits
             return to_logprobs(self.model, logits[0, positions].float(), self._temperature)

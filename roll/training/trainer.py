@@ -15,7 +15,7 @@ from roll.config.schema import Config
 from roll.model.loading import (
     can_share_prefixes,
     load_model,
-    prefer_flex,
+    prefer_sparse_attention,
     set_up_torch,
     vision_modules,
 )
@@ -45,8 +45,8 @@ class Trainer:
         for module in vision_modules(model):
             module.requires_grad_(trains_vision)
         share = config.trainer.share_prefixes and can_share_prefixes(model)
-        if share and device.type == "cuda":
-            prefer_flex(model)
+        if share:
+            prefer_sparse_attention(model, device)
         self._packer = Packer(
             limit=config.trainer.pack_tokens,
             share=share,

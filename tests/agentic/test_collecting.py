@@ -70,7 +70,8 @@ def test_uniform_groups_are_dropped_and_refilled(train, rounds):
 
 
 def collect(model_dir, lockstep, env):
-    config = decided(model_dir, env=env, cluster=HERE | {"env_workers": 2}, sampler={"workers": 2})
+    sampler = {"workers": 2, "lockstep": lockstep}
+    config = decided(model_dir, env=env, cluster=HERE | {"env_workers": 2}, sampler=sampler)
     asked = defaultdict(set)
 
     async def run():
@@ -78,10 +79,10 @@ def collect(model_dir, lockstep, env):
         await parts.build(model_dir, "unused")
         for number, sampler in enumerate(each.target for each in parts.samplers):
             sampler.exchange = lambda requests, pace, n=number, real=sampler.exchange: (
-                [asked[slot.group].add(n) for slot in requests] and real(requests, pace)
-            )
+                [asked[slot.group].add(n) for slot in requests],
+                real(requests, pace),
+            )[1]
         collector = Collector(config, parts.env_workers, parts.samplers)
-        collector._lockstep = lockstep
         workers = {"samplers": parts.samplers, "env_workers": [], "trainers": parts.trainers}
         await Crew(config=config, rebuild=parts.rebuild, **workers).sync(0)
         return [await collector.collect(split, 1, Progress()) for split in ("eval", "train")]

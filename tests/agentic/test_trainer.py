@@ -5,11 +5,12 @@ import torch
 from batches import EVERY_TERM, branching_samples, flat, sample, trained
 from pytest import approx
 from tiny import FAMILIES, decided
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from roll.algo.samples import minibatches
 from roll.cluster.meeting import Rank
-from roll.model import forward
+from roll.model import blocks, forward
 from roll.training.trainer import Trainer
 
 
@@ -40,6 +41,7 @@ def disturb(trainer):
 def plain_gradient(model_dir, policy, samples):
     """The whole loss written out, one sample at a time, on transformers' own forward pass."""
     first = AutoModelForCausalLM.from_pretrained(model_dir)
+    policy.model.set_attn_implementation(first.config._attn_implementation)
     tokens = sum(len(span.logprobs) for s in samples for span in s.spans)
     turns = sum(len(s.spans) for s in samples)
     for each in samples:
@@ -63,7 +65,8 @@ def plain_gradient(model_dir, policy, samples):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_and_unpacked_gradients_agree(model_of, family, seed):
+def test_packed_and_unpacked_gradients_agree(model_of, family, seed, monkeypatch):
+    monkeypatch.setattr(blocks, "SHORTEST", [2, 16][seed])
     folder, samples = model_of(family), branching_samples(seed)
     expected = plain_gradient(folder, disturb(make_trainer(folder, EVERY_TERM)).policy, samples)
     layouts = [{"pack_tokens": n} for n in (1, 23, 40, 2048)]
@@ -175,3 +178,23 @@ def test_the_update_reuses_the_critics_pass_over_the_same_tree(llama, dropped, p
     expected = gradient(disturb(make_trainer(llama, EVERY_TERM)), samples)
     assert torch.equal(gradient(trainer, samples), expected)
     assert len(calls) == passes
+
+
+def test_no_tensor_grows_with_the_batch_or_holds_a_whole_packs_mask(llama, monkeypatch):
+    monkeypatch.setitem(forward.LOGITS_AT_ONCE, "cpu", 2**14)
+
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    def largest(count):
+        trainer = make_trainer(llama, EVERY_TERM, pack_tokens=1024)
+        with Largest() as mode:
+            trainer.update([sample([n, *range(128)], (1, 128, 1.0)) for n in range(count)], 1)
+        return mode.size
+
+    assert largest(8) == largest(80) <= 1024 * 64  # the widest layer of one pack

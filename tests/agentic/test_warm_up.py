@@ -6,7 +6,7 @@ import pytest
 from tiny import everything
 
 from roll import RunError
-from roll.model import forward
+from roll.model import blocks
 
 
 @pytest.mark.parametrize(
@@ -28,10 +28,10 @@ def test_it_changes_no_result(train, trainer):
 
 
 def test_a_wrong_mask_stops_the_run_before_its_first_episode(train, tmp_path, monkeypatch):
-    def leaky(depth, subtree_end, window, dtype, real=forward.dense_mask):
+    def leaky(depth, subtree_end, window, dtype, real=blocks.split_tree):
         return real(depth, subtree_end * 0 + len(depth), window, dtype)
 
-    monkeypatch.setattr(forward, "dense_mask", leaky)
+    monkeypatch.setattr(blocks, "split_tree", leaky)
     with pytest.raises(RunError, match="share_prefixes=false"):
         train()
     assert not (tmp_path / "run0/episodes").exists()
