@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from roll.records import Slot
+from roll.records import Key
 
 T = TypeVar("T")
 _PATIENCE = 0.01  # seconds. An actor takes one call at a time, so new work waits this long at most
@@ -14,15 +14,15 @@ _PATIENCE = 0.01  # seconds. An actor takes one call at a time, so new work wait
 
 class Outbox(Generic[T]):
     def __init__(self) -> None:
-        self._queue: asyncio.Queue[tuple[Slot, T | asyncio.Future[T]]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[Key, T | asyncio.Future[T]]] = asyncio.Queue()
         self._running: set[asyncio.Task[T]] = set()
 
-    def start(self, slot: Slot, job: Coroutine[Any, Any, T]) -> None:
+    def start(self, key: Key, job: Coroutine[Any, Any, T]) -> None:
         """Runs the job, and puts its result here."""
         task = asyncio.create_task(job)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
-        task.add_done_callback(partial(self.put, slot))
+        task.add_done_callback(partial(self.put, key))
 
     def cancel(self) -> list[asyncio.Task[T]]:
         """Stops the jobs, but not the one that asks."""
@@ -35,19 +35,19 @@ class Outbox(Generic[T]):
         await asyncio.sleep(0)  # for the callbacks of those that had just ended
         self._queue = asyncio.Queue()
 
-    def put(self, slot: Slot, result: T | asyncio.Future[T]) -> None:
+    def put(self, key: Key, result: T | asyncio.Future[T]) -> None:
         """A finished task stands for its result, or raises its error in `take`."""
-        self._queue.put_nowait((slot, result))
+        self._queue.put_nowait((key, result))
 
-    async def take(self, count: int | None) -> dict[Slot, T]:
+    async def take(self, count: int | None) -> dict[Key, T]:
         """Waits for `count` results. Without a count, gives what is ready soon, if anything."""
-        results: dict[Slot, T] = {}
+        results: dict[Key, T] = {}
         if count is None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE):
                     self._queue.put_nowait(await self._queue.get())
             count = self._queue.qsize()
         for _ in range(count):
-            slot, result = await self._queue.get()
-            results[slot] = result.result() if isinstance(result, asyncio.Future) else result
+            key, result = await self._queue.get()
+            results[key] = result.result() if isinstance(result, asyncio.Future) else result
         return results

@@ -53,6 +53,10 @@ class Slot(NamedTuple):
     member: int
 
 
+# Names a request: by its slot, then a number if it is an agent's, which may have several open.
+Key = tuple[Any, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """An episode that is yet to be played."""

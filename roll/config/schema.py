@@ -109,7 +109,7 @@ class EnvConfig(Section):
     @property
     def package(self) -> str:
         """The top-level module of a user's class, and so the name of its logger."""
-        return self.type.partition(":")[0].partition(".")[0] or "roll"
+        return self.type.split(":")[-2:][0].partition(".")[0] or "roll"
 
     @property
     def quotes_history(self) -> bool:

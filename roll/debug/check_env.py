@@ -13,12 +13,14 @@ from roll.cluster.environment import environment
 from roll.config.schema import Config
 from roll.config.secrets import Redactor
 from roll.debug.findings import Finding
-from roll.debug.trials import Failure, Trial, Trials
+from roll.debug.trials import ODD, Failure, Trial, Trials, explain
 from roll.envs.checks import check_envs
-from roll.envs.registry import env_args
-from roll.envs.runner import isolation_of
+from roll.envs.registry import env_args, is_agent
+from roll.envs.runner import EnvRunner, isolation_of
 from roll.envs.threaded import DaemonExecutor
-from roll.records import Split
+from roll.records import Reply, Request, Slot, Split, Task
+from roll.rollout.players import player_for
+from roll.rollout.server_chat import ServerChat
 
 _SLOW = 0.25  # seconds a call
 
@@ -34,6 +36,10 @@ async def _check_all(config: Config) -> list[Finding]:
     found: dict[tuple[str, str], Finding] = {}
     redact = Redactor(config.model_dump())
     for name, env in config.envs.items():
+        if is_agent(env.type):
+            if finding := await _check_agent(config, name):
+                found[finding.code, name] = Finding(finding.code, redact(finding.message))
+            continue
         splits: list[Split] = ["train"] if env.groups else []
         if not splits or env_args(env, "eval") != env.args:
             splits.append("eval")
@@ -42,6 +48,24 @@ async def _check_all(config: Config) -> list[Finding]:
             async for code, text in _check(Trials(config, name, split)):
                 found.setdefault((code, name), Finding(code, redact(f"{where}, {text}")))
     return list(found.values())
+
+
+async def _check_agent(config: Config, name: str) -> Finding | None:
+    """Only that it ends with a reward, whatever the model says."""
+
+    async def answer(request: Request) -> Reply:
+        message = {"role": "assistant", "content": ODD[request.seed % len(ODD)]}
+        return Reply(ids=(), logprobs=(), finish="stop", version=0, message=message)
+
+    env = config.envs[name]
+    for seed in range(8):
+        split: Split = "train" if env.groups else "eval"
+        task = Task(split=split, step=1, slot=Slot(name, seed, 0), seed=seed)
+        player = player_for(env)(config, ServerChat(), EnvRunner(env, config.seed), task, answer)
+        if error := (await player.play()).error:
+            failure = explain(error, f"in {name}, the agent with seed {seed}")
+            return Finding(failure.code, str(failure))
+    return None
 
 
 async def _check(trials: Trials) -> AsyncIterator[Finding]:

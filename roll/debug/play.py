@@ -25,6 +25,7 @@ from roll.records import (
 )
 from roll.rollout.chat import Chat
 from roll.rollout.episode import Player
+from roll.rollout.players import player_for
 from roll.run.log import printable
 
 
@@ -45,7 +46,7 @@ def play(config: Config, name: str | None, seed: int) -> None:
         env = EnvRunner(settings, config.seed)
         task = Task(split="eval", step=0, slot=Slot(name, 0, 0), seed=seed)
         person = _Person(config, chat, Path(folder))
-        person.player = Player(config, chat, env, task, person.answer)
+        person.player = player_for(settings)(config, chat, env, task, person.answer)
         print("Type each reply. End a line with \\ to go on in the next. Ctrl-D quits.\n")
         try:
             episode = loop.run_until_complete(person.player.play())

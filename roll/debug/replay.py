@@ -19,7 +19,7 @@ from roll.errors import ConfigError, suggest
 from roll.model.files import fetch_model, unusable_model
 from roll.records import Episode, NoReply, Reply, Request, Task, common_prefix
 from roll.rollout.chat import Chat
-from roll.rollout.episode import Player
+from roll.rollout.players import player_for
 from roll.rollout.server_chat import ServerChat
 from roll.run.display import Display
 from roll.run.log import logging_to, printable
@@ -95,7 +95,8 @@ def _play(config: Config, task: Task, recorded: Record) -> Episode:
     env = EnvRunner(settings, config.seed)
     with closing(asyncio.new_event_loop()) as loop:  # asyncio.run would hold Ctrl-C back
         try:
-            return loop.run_until_complete(Player(config, chat, env, task, answer).play())
+            player = player_for(settings)(config, chat, env, task, answer)
+            return loop.run_until_complete(player.play())
         finally:
             loop.run_until_complete(env.close())
 

@@ -23,7 +23,7 @@ from roll.seeds import first_training_seed
 _SECONDS, _MOST_EPISODES = 5, 2000  # to find a reward that varies
 _FEW_SECONDS, _FEW_EPISODES = 1.5, 64  # of those that are played several times more
 _TRIES = 8  # on each seed
-_ODD = ["", " ", "I am not sure.", "yes", "no", "0", "-1", "1.5", "a", "b", "é\n{x}", "no " * 60]
+ODD = ["", " ", "I am not sure.", "yes", "no", "0", "-1", "1.5", "a", "b", "é\n{x}", "no " * 60]
 _CODES = {
     "RewardError": "bad_reward",
     "ProtocolError": "bad_shape",
@@ -126,8 +126,8 @@ class Trials:
             trial.state = await env.state() if self.split == "train" else None
         except BdbQuit:
             raise
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            raise _explain(error, doing, has_state=bool(state)) from None
+        except (Exception, SystemExit, asyncio.CancelledError):
+            raise explain(traceback.format_exc(), doing, has_state=bool(state)) from None
         return trial
 
     async def _timed(self, trial: Trial, method: str, call: Awaitable[Outcome]) -> Outcome:
@@ -151,12 +151,12 @@ class Trials:
         shown = " ".join([*filter(None, texts), *(as_text(o.observation) for o in (first, last))])
         if kind < 0.6 and (words := re.findall(r"\w+", shown[-4000:])):
             return self._random.choice(words)
-        return str(self._random.randrange(21)) if kind < 0.85 else self._random.choice(_ODD)
+        return str(self._random.randrange(21)) if kind < 0.85 else self._random.choice(ODD)
 
 
-def _explain(error: BaseException, doing: str, has_state: bool) -> Failure:
+def explain(text: str, doing: str, has_state: bool = False) -> Failure:
     """By the traceback's text, which is all that comes from an env's own process."""
-    text = "".join(traceback.format_exception(error)).rstrip()
+    text = text.rstrip()
     place = text[text.rfind('  File "') :]
     if doing == "get_state()" or (has_state and doing == "building it"):
         return Failure("state_lost", f"saving or restoring the state failed:\n{place}")

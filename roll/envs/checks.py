@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from roll.config.schema import EnvConfig
-from roll.envs.registry import BUILT_IN, adapter_of, env_args, find_env, make_env
+from roll.envs.registry import BUILT_IN, adapter_of, env_args, find_agent, find_env, is_agent, make_env
 from roll.errors import ConfigError, suggest
 
 log = logging.getLogger(__name__)
@@ -15,6 +15,9 @@ def check_envs(envs: dict[str, EnvConfig], at_random: bool = False) -> None:
     """Raises ConfigError if an env doesn't exist or doesn't take its arguments."""
     for name, env in envs.items():
         try:
+            if is_agent(env.type):
+                _check_agent(env, at_random)
+                continue
             if env.groups:
                 _check(env.type, env.args)
             _check(env.type, args := env_args(env, "eval"))
@@ -33,18 +36,34 @@ def _check(type: str, args: dict[str, Any]) -> None:
     cls = find_env(type)
     if _lacks(type, "reset") or _lacks(type, "step"):
         raise ConfigError(f"{type} needs a reset and a step method")
-    signature = inspect.signature(cls)
+    _check_arguments(type, cls, args)
+    if type in BUILT_IN:  # a user's env may be costly to start, so only a worker builds it
+        make_env(type, **args)
+
+
+def _check_agent(env: EnvConfig, at_random: bool) -> None:
+    for args in [env.args] * bool(env.groups) + [env_args(env, "eval")]:
+        _check_arguments(env.type, find_agent(env.type), args, "client", "seed")
+    for key in ("manager", "system_prompt", "template"):
+        if getattr(env, key) != EnvConfig.model_fields[key].default:
+            raise ConfigError(f"an agent writes its own messages, so remove {key}")
+    if env.isolation == "process":
+        raise ConfigError("an agent's isolation is thread or inline")
+    if at_random:
+        raise ConfigError("sampler.backend: random has no replies for an agent")
+
+
+def _check_arguments(type: str, target: Any, args: dict[str, Any], *first: str) -> None:
+    signature = inspect.signature(target)
     if all(p.kind is not p.VAR_KEYWORD for p in signature.parameters.values()):
         for name in args.keys() - signature.parameters.keys():
             raise ConfigError(
                 f"{type} takes no argument {name}. {suggest(name, signature.parameters)}"
             )
     try:
-        signature.bind(**args)
+        signature.bind(*first, **args)
     except TypeError as error:
         raise ConfigError(f"{type}: {error}") from None
-    if type in BUILT_IN:  # a user's env may be costly to start, so only a worker builds it
-        make_env(type, **args)
 
 
 def _lacks(type: str, method: str) -> bool:

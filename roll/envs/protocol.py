@@ -56,10 +56,14 @@ def read_step(result: Any) -> Outcome:
     return Outcome(
         observation="" if unseen else _observation(observation),
         metrics=_metrics(info),
-        reward=_number(reward, "the reward", RewardError),
+        reward=read_reward(reward),
         terminated=bool(terminated),
         truncated=bool(truncated),
     )
+
+
+def read_reward(value: Any) -> float:
+    return _number(value, "the reward", RewardError)
 
 
 def check_size(outcome: Outcome, limit: int) -> Outcome:

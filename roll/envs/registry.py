@@ -41,6 +41,15 @@ def adapter_of(type: str) -> Any:
     return find(_ADAPTERS[prefix]) if colon and prefix in _ADAPTERS and not own else None
 
 
+def is_agent(type: str) -> bool:
+    """`agent:Class` is an env in the user's own agent.py."""
+    return type.startswith("agent:") and type.count(":") == 2
+
+
+def find_agent(type: str) -> Any:
+    return find(type.removeprefix("agent:"))
+
+
 def find_env(type: str) -> Any:
     prefix, colon, name = BUILT_IN.get(type, type).partition(":")
     if not colon:
@@ -48,8 +57,8 @@ def find_env(type: str) -> Any:
             f"{type} is not a built-in env. {suggest(type, BUILT_IN)} "
             "Name others as gym:ID, gem:ID or module:Class."
         )
-    if prefix == "agent" and not os.path.exists("agent.py"):
-        raise ConfigError("agent: envs are not supported in this version")
+    if is_agent(type):
+        raise ConfigError(f"{type} is an agent, which has no reset and step")
     if adapter := adapter_of(type):
         return partial(adapter, name)
     return find(f"{prefix}:{name}", "class")

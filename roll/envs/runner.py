@@ -33,7 +33,7 @@ class EnvRunner:
         self, config: EnvConfig, run_seed: int, turn: AbstractAsyncContextManager[Any] | None = None
     ) -> None:
         """Each call waits for `turn`, which the env's other slots share."""
-        self._config, self._run_seed, self._turn = config, run_seed, turn or nullcontext()
+        self._config, self._run_seed, self.turn = config, run_seed, turn or nullcontext()
         self._env: Any = None
         self._episode = ""
         self.methods: set[str] = set()
@@ -71,7 +71,7 @@ class EnvRunner:
         # A training env that is built again, as after a resume, must come out the same.
         seed = derive_seed(self._run_seed, *task.slot[:2]) % 2**32
         args = env_args(self._config, task.split)
-        async with self._turn:
+        async with self.turn:
             self._env = _PLACES[isolation_of(self._config)](self._config.type)
             self.methods = await self._env.build(args, seed if task.split == "train" else task.seed)
         if task.state:
@@ -81,5 +81,5 @@ class EnvRunner:
         with tracer.span("env", call=method, episode=self._episode):
             if type(self._env) is InlineEnv and self._config.type in BUILT_IN:  # it can't wait
                 return await getattr(self._env, method)(*args)
-            async with self._turn, deadline(self._config.timeout, method):
+            async with self.turn, deadline(self._config.timeout, method):
                 return await getattr(self._env, method)(*args)

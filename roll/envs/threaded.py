@@ -22,7 +22,7 @@ class ThreadEnv(InlineEnv):
         super().__init__(type)
         self._generators = SharedGenerators()
         self._thread, self._last = _Thread(), Future[Any]()
-        breakpoints.listen(_one_debugger_at_a_time)
+        debug_one_at_a_time()
 
     def release(self) -> None:
         self._thread.jobs.put(None)
@@ -81,8 +81,12 @@ class _Thread(threading.Thread):
                 DEBUGGING.release()
 
 
-def _one_debugger_at_a_time() -> None:
+def debug_one_at_a_time() -> None:
     """A whole group reaches a breakpoint at once, and there is one terminal."""
+    breakpoints.listen(_wait_for_the_terminal)
+
+
+def _wait_for_the_terminal() -> None:
     if isinstance(thread := threading.current_thread(), _Thread):
         thread.debugs = thread.debugs or DEBUGGING.acquire()
         if _Thread.user_quit:

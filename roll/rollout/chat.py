@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from roll.config.schema import Config
-from roll.envs.calls import Action
+from roll.envs.calls import Action, ToolCall
 from roll.model.files import end_token_ids
 from roll.model.images import ImageReader
 from roll.model.text import load_tokenizer
@@ -72,6 +72,17 @@ class Chat:
         sampled = {self._control[id] for id in reply.ids if id in self._control}
         message = self._template.reply(text, action.tool_calls)
         return message | {"sampled": sorted(sampled - {self._placeholder})}
+
+    def as_written(self, text: str, calls: list[ToolCall]) -> Message:
+        """An assistant's message that the model didn't sample."""
+        if not self._template.call_seam:  # then calls are shown as the text that makes them
+            spelt = (json.dumps({"name": name, "arguments": given}) for name, given in calls)
+            text += "".join(f"<tool_call>\n{call}\n</tool_call>" for call in spelt)
+        return self._template.reply(text, calls)
+
+    def prose(self, reply: Reply) -> str:
+        """What a reply says before its calls."""
+        return self._template.calls.prose(self._text(reply, special=True))
 
     def as_reply(self, text: str) -> Reply:
         """What the model would have sampled to say `text`."""

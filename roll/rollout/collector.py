@@ -10,7 +10,8 @@ from typing import Any
 
 from roll.cluster.handles import Handle, call_all
 from roll.config.schema import Config
-from roll.records import Episode, Request, Slot, Split, Task
+from roll.envs.registry import is_agent
+from roll.records import Episode, Key, Request, Slot, Split, Task
 from roll.run.progress import Progress
 from roll.seeds import first_training_seed
 
@@ -20,7 +21,9 @@ Group = tuple[str, int]
 class Collector:
     def __init__(self, config: Config, env_workers: list[Handle], samplers: list[Handle]) -> None:
         self._config, self._env_workers, self._samplers = config, env_workers, samplers
-        self._lockstep = config.sampler.lockstep and config.sampler.backend in ("torch", "random")
+        can_wait = config.sampler.backend in ("torch", "random")
+        has_agents = any(is_agent(env.type) for env in config.envs.values())
+        self._lockstep = config.sampler.lockstep and can_wait and not has_agents
 
     async def collect(self, split: Split, step: int, progress: Progress) -> list[Episode]:
         """A training batch advances `progress`, but only once it is whole."""
@@ -86,32 +89,36 @@ class Collector:
     ) -> list[Episode]:
         """In lockstep every live episode asks before any is answered, so timing can't matter."""
         pace = asyncio.FIRST_EXCEPTION if self._lockstep else asyncio.FIRST_COMPLETED
-        unsent: dict[Handle, dict[Slot, Any]] = defaultdict(dict)
-        owed: Counter[Handle] = Counter()  # items that a worker has yet to answer
-        calls: dict[Handle, asyncio.Task[dict[Slot, Any]]] = {}
+        unsent: dict[Handle, dict[Key, Any]] = defaultdict(dict)
+        owed: Counter[Handle] = Counter()  # answers that a worker has yet to give
+        calls: dict[Handle, asyncio.Task[dict[Key, Any]]] = {}
         episodes: list[Episode] = []
 
-        def route(slot: Slot, item: Any) -> None:
+        def counts(handle: Handle, key: Key) -> bool:
+            """An agent owes its episode all along, whatever calls it makes meanwhile."""
+            return isinstance(key, Slot) or handle in self._samplers
+
+        def route(key: Key, item: Any) -> None:
             if isinstance(item, Episode):
                 episodes.append(item)
                 return
-            handle = sampler_of[slot[:2]] if isinstance(item, Request) else worker_of[slot]
-            unsent[handle][slot] = item
-            owed[handle] += 1
+            handle = sampler_of[key[:2]] if isinstance(item, Request) else worker_of[key[:3]]
+            unsent[handle][key] = item
+            owed[handle] += counts(handle, key)
 
         for task in tasks:
             route(task.slot, task)
         try:
-            while len(episodes) < len(tasks):
-                for handle in [each for each in +owed if each not in calls]:
+            while busy := dict.fromkeys([*+owed, *unsent, *calls]):
+                for handle in [each for each in busy if each not in calls]:
                     items = dict(sorted(unsent.pop(handle, {}).items()))
                     call = handle.call("exchange", items, self._lockstep)
                     calls[handle] = asyncio.create_task(call)
                 await asyncio.wait(calls.values(), return_when=pace)
                 for handle in [each for each, call in calls.items() if call.done()]:
-                    for slot, result in calls.pop(handle).result().items():
-                        owed[handle] -= 1
-                        route(slot, result)
+                    for key, result in calls.pop(handle).result().items():
+                        owed[handle] -= counts(handle, key)
+                        route(key, result)
         finally:
             for pending in calls.values():
                 pending.cancel()

@@ -3,16 +3,20 @@
 import asyncio
 from bdb import BdbQuit
 from functools import partial
+from itertools import count
 
 from roll.config.schema import Config
+from roll.envs.registry import is_agent
 from roll.envs.runner import EnvRunner
 from roll.envs.threaded import DaemonExecutor
 from roll.model.files import unusable_model
 from roll.outbox import Outbox
-from roll.records import Episode, NoReply, Reply, Request, Slot, Task
+from roll.records import Episode, Key, NoReply, Reply, Request, Slot, Task
 from roll.rollout.chat import Chat
-from roll.rollout.episode import Player
+from roll.rollout.players import player_for
 from roll.rollout.server_chat import ServerChat
+
+_AGENTS_AT_ONCE = 100  # each holds about 8 open files, and many systems allow 1,024
 
 
 class EnvWorker:
@@ -23,26 +27,29 @@ class EnvWorker:
         with unusable_model():
             on_server = config.sampler.backend == "openai"
             self._chat = ServerChat() if on_server else Chat(config, model_dir)
+        self._players = {name: player_for(env) for name, env in config.envs.items()}
         self._envs: dict[Slot, EnvRunner] = {}  # training envs live for the whole run
+        agents = _AGENTS_AT_ONCE * config.placement.env_workers
         self._turns = {  # each worker that holds an env gets an equal share of its cap
             name: asyncio.Semaphore(cap // min(cap, config.placement.env_workers))
             for name, env in config.envs.items()
-            if (cap := env.max_concurrent)
+            if (cap := env.max_concurrent or is_agent(env.type) * agents)
         }
         self._executor = DaemonExecutor()
-        self._parked: dict[Slot, asyncio.Future[Reply | NoReply]] = {}
+        self._parked: dict[Key, asyncio.Future[Reply | NoReply]] = {}
+        self._calls = count()
         self._outbox: Outbox[Request | Episode] = Outbox()
 
     async def exchange(
-        self, items: dict[Slot, Task | Reply | NoReply], lockstep: bool
-    ) -> dict[Slot, Request | Episode]:
+        self, items: dict[Key, Task | Reply | NoReply], lockstep: bool
+    ) -> dict[Key, Request | Episode]:
         """Starts or resumes episodes. Returns the next request of each, or its end."""
         asyncio.get_running_loop().set_default_executor(self._executor)
-        for slot, item in items.items():
+        for key, item in items.items():
             if isinstance(item, Task):
-                self._outbox.start(slot, self._play(item))
-            else:
-                self._parked.pop(slot).set_result(item)
+                self._outbox.start(key, self._play(item))
+            elif not (parked := self._parked.pop(key)).done():  # an agent may have ended meanwhile
+                parked.set_result(item)
         return await self._outbox.take(len(items) if lockstep else None)
 
     async def close(self) -> None:
@@ -61,8 +68,9 @@ class EnvWorker:
         if training:
             self._envs[task.slot] = env
         generate = partial(self._ask, task.slot, env)
+        player = self._players[task.slot.env]
         try:
-            return await Player(self._config, self._chat, env, task, generate).play()
+            return await player(self._config, self._chat, env, task, generate).play()
         except BdbQuit:
             self._outbox.cancel()  # or each would stop at the same breakpoint
             raise
@@ -73,6 +81,7 @@ class EnvWorker:
     async def _ask(self, slot: Slot, env: EnvRunner, request: Request) -> Reply | NoReply:
         if self._config.sampler.backend == "random" and isinstance(self._chat, Chat):
             return self._chat.as_reply(await env.random_action())
-        self._parked[slot] = asyncio.get_running_loop().create_future()
-        self._outbox.put(slot, request)
-        return await self._parked[slot]
+        key = (*slot, next(self._calls)) if is_agent(self._config.envs[slot.env].type) else slot
+        self._parked[key] = asyncio.get_running_loop().create_future()
+        self._outbox.put(key, request)
+        return await self._parked[key]

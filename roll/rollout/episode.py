@@ -10,7 +10,7 @@ from statistics import fmean
 
 from roll.config.schema import Config
 from roll.envs.loops import EnvTimeout
-from roll.envs.protocol import as_text, pictures
+from roll.envs.protocol import Observation, as_text, pictures
 from roll.envs.runner import EnvRunner
 from roll.records import End, Episode, Ids, NoReply, Reply, Request, Task, Turn, common_prefix
 from roll.rollout.chat import Chat
@@ -86,20 +86,7 @@ class Player:
             keep = common_prefix(context, prompt)
             context = prompt + reply.ids
             # Recorded before the step, so that an action on which the env fails is on file.
-            self.turns.append(
-                Turn(
-                    observation=as_text(outcome.observation),
-                    images=pictures(outcome.observation),
-                    action=str(action),
-                    reward=0.0,
-                    keep=keep,
-                    prompt_ids=prompt[keep:],
-                    reply_ids=reply.ids,
-                    logprobs=reply.logprobs,
-                    finish=reply.finish,
-                    version=reply.version,
-                )
-            )
+            self.turns.append(make_turn(outcome.observation, prompt, keep, reply, action))
             outcome = await self.env.step(action)
             self.turns[-1] = replace(self.turns[-1], reward=outcome.reward)
             self.metrics.append(outcome.metrics)
@@ -123,6 +110,22 @@ class Player:
             temperature=(config.eval if task.split == "eval" else config.rollout).temperature,
             seed=derive_seed(config.seed, *task.key, number),
         )
+
+
+def make_turn(observation: Observation, prompt: Ids, keep: int, reply: Reply, action: str) -> Turn:
+    """With no reward yet."""
+    return Turn(
+        observation=as_text(observation),
+        images=pictures(observation),
+        action=str(action),
+        reward=0.0,
+        keep=keep,
+        prompt_ids=prompt[keep:],
+        reply_ids=reply.ids,
+        logprobs=reply.logprobs,
+        finish=reply.finish,
+        version=reply.version,
+    )
 
 
 def _summarise(reports: list[dict[str, float]]) -> dict[str, float]:

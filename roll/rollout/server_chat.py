@@ -24,6 +24,10 @@ class ServerChat:
         action.tool_calls = calls
         return action
 
+    def prose(self, reply: Reply) -> str:
+        assert reply.message
+        return reply.message["content"]
+
     @staticmethod
     def unread(action: str) -> Message:
         """The message from which `read` made this action."""
