@@ -57,7 +57,7 @@ def compare(name: str, args: argparse.Namespace) -> dict:
 
 
 def main() -> None:
-    parts = {name: compare for name in WORKLOADS} | costs.PARTS
+    parts = dict.fromkeys(WORKLOADS, compare) | costs.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--skip", nargs="+", choices=["trl", "ray"], default=[])

@@ -25,7 +25,7 @@ def run_python(*words: object) -> tuple[str, float]:
 
 
 def train(config: dict, folder: str, program: tuple = ("-m", "roll")) -> tuple[list[dict], float]:
-    """With a rate of 0, so that the policy stays. Returns the metrics of all steps but the first."""
+    """At a rate of 0, so that the policy stays. Returns the metrics of all steps but the first."""
     quiet = {"debug": False, "eval": {"every": 0}, "checkpoint": {"every": 0}}
     config = quiet | config | {"trainer": {"lr": 0} | config.get("trainer", {})}
     (file := Path(folder, "bench.yaml")).write_text(json.dumps(config))

@@ -9,6 +9,7 @@ import traceback
 from bdb import BdbQuit
 from contextlib import redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,8 @@ def _add_commands(subparsers: Any) -> dict[str, argparse.ArgumentParser]:
     for name, purpose in _ON_A_RUN.items():
         commands[name] = subparsers.add_parser(name, help=purpose)
         commands[name].add_argument("run", metavar="RUN", help="the run folder")
+    commands["convert"] = subparsers.add_parser("convert", help="print a ROLL config as ours")
+    commands["convert"].add_argument("file", metavar="ROLL_YAML")
     commands["play"].add_argument("--env", metavar="NAME", help="default: the config's first")
     commands["play"].add_argument("--seed", type=int, default=0, help="of the env (default: 0)")
     commands["view"].add_argument("--out", metavar="FILE.html", help="write it, and open nothing")
@@ -91,6 +94,8 @@ def _guarded(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     redact, trains = Redactor({}), args.command in ("train", "sweep")
     try:
+        if args.command == "convert":
+            return _convert(args.file)
         if args.command in _ON_A_RUN:
             from roll.debug.recorded import Recorded
 
@@ -128,6 +133,21 @@ def _again(args: argparse.Namespace, config: Any, folder: str) -> str:
     kept = [word for word in args.overrides if not word.lstrip("+").startswith("output_dir=")]
     words = ["roll", args.command, "--config-name", str(args.config_name), *map(shown, kept)]
     return f"run: {shlex.join([*words, f'output_dir={folder}'])}"
+
+
+def _convert(file: str) -> int:
+    from roll.config.loading import as_yaml, convert_file
+    from roll.config.secrets import Redactor, without_hidden
+    from roll.envs.checks import check_envs
+
+    (values, notes), config = convert_file(file)
+    has_gem = find_spec("gem")  # the config may be meant for another machine
+    check_envs({n: e for n, e in config.envs.items() if has_gem or not e.type.startswith("gem:")})
+    values, secrets = without_hidden(Redactor(values)(values))
+    notes += [f"left out {key}: it holds a secret, so give it as an override" for key in secrets]
+    print(as_yaml(values), end="")
+    print(*notes, sep="\n", file=sys.stderr)
+    return 0
 
 
 def _on_a_config(args: argparse.Namespace, config: Any) -> int:

@@ -1,8 +1,9 @@
-"""Advantages, one for each turn, in float64."""
+"""Advantages, one for each turn, in float64. A row holds the turns of one episode."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -10,49 +11,48 @@ from roll.config.schema import AlgoConfig
 from roll.records import Episode, Ids
 
 EPSILON = 1e-6
+Rows = list[np.ndarray]
+_SLOT_PARTS = {"batch": 0, "env": 1, "group": 2}  # how much of their slots peers have in common
 
 
-def grpo(scores: Sequence[float], divide: bool = True) -> np.ndarray:
-    centred = _centre(scores)
-    return centred / (centred.std(ddof=1) + EPSILON) if divide and len(scores) > 1 else centred
+def estimate(
+    episodes: list[Episode], algo: AlgoConfig, values: Mapping[Ids, float]
+) -> list[Episode]:
+    """The episodes with each turn's advantage filled in. Those not trained take no part."""
+    if not (played := [episode for episode in episodes if episode.trained]):
+        return episodes
+    critic: Rows = []
+    if algo.estimator == "gae":
+        critic = [np.array([values[prompt] for prompt in e.prompts()]) for e in played]
+        last = [values[e.next_prompt] if e.next_prompt else 0.0 for e in played]
+        rows = [_gae(*each, algo) for each in zip(_paid(played, algo), critic, last, strict=True)]
+    elif algo.estimator == "reinforce":
+        owners = [episode for episode in played for _ in episode.turns]
+        rows = _as_rows(_normalise(_returns(played, algo), owners, algo), played)
+    else:  # one vote each, however many turns it has
+        scores = _normalise([episode.reward for episode in played], played, algo)
+        rows = [np.full(len(e.turns), score) for e, score in zip(played, scores, strict=True)]
+        if algo.estimator == "gigpo":
+            pairs = zip(rows, _compare_turns(played, algo), strict=True)
+            rows = [algo.episode_weight * whole + algo.step_weight * own for whole, own in pairs]
 
-
-def rloo(scores: Sequence[float]) -> np.ndarray:
-    """Each score less the mean of the others."""
-    return _centre(scores) * len(scores) / max(1, len(scores) - 1)
-
-
-def compare_turns(group: Sequence[Episode], gamma: float, divide: bool) -> list[np.ndarray]:
-    """GiGPO's second term: each turn's return, against the group's turns in the same state."""
-    rows = [discounted_sums([turn.reward for turn in episode.turns], gamma) for episode in group]
-    states = defaultdict(list)
-    for row, episode in zip(rows, group, strict=True):
-        for t, turn in enumerate(episode.turns):
-            states[turn.observation, turn.images].append((row, t))
-    for visits in states.values():
-        scores = grpo([row[t] for row, t in visits], divide)
-        for (row, t), score in zip(visits, scores, strict=True):
-            row[t] = score
-    return rows
-
-
-def gae(
-    rewards: Sequence[float], values: Sequence[float], next_value: float, gamma: float, lam: float
-) -> np.ndarray:
-    errors = np.add(rewards, gamma * np.append(values, next_value)[1:]) - values
-    return discounted_sums(errors.tolist(), gamma * lam)
-
-
-def discounted_sums(terms: Sequence[float], factor: float) -> np.ndarray:
-    sums, total = np.zeros(len(terms)), 0.0
-    for index in reversed(range(len(terms))):
-        sums[index] = total = terms[index] + factor * total
-    return sums
-
-
-def _centre(scores: Sequence[float]) -> np.ndarray:
-    shifted = np.subtract(scores, scores[0], dtype=np.float64)  # equal scores become exactly 0
-    return shifted - shifted.mean()
+    advantages = _whiten(rows, played, algo) if algo.whiten else rows
+    estimated = []
+    for i, episode in enumerate(played):
+        turns = tuple(
+            replace(
+                turn,
+                advantage=advantage,
+                value=float(critic[i][t]) if critic else None,
+                value_target=float(critic[i][t] + rows[i][t]) if critic else None,
+            )
+            for t, (turn, advantage) in enumerate(
+                zip(episode.turns, _clip(advantages[i], algo.advantage_clip).tolist(), strict=True)
+            )
+        )
+        estimated.append(replace(episode, turns=turns))
+    filled = iter(estimated)
+    return [next(filled) if episode.trained else episode for episode in episodes]
 
 
 def critic_inputs(episodes: list[Episode]) -> list[Ids]:
@@ -61,67 +61,94 @@ def critic_inputs(episodes: list[Episode]) -> list[Ids]:
     return sorted(states)
 
 
-def estimate(
-    episodes: list[Episode], algo: AlgoConfig, values: Mapping[Ids, float]
-) -> list[Episode]:
-    """The episodes with each turn's advantage filled in. Those not trained take no part."""
-    played = {i: episode for i, episode in enumerate(episodes) if episode.trained}
-    rewards = {i: [turn.reward for turn in episode.turns] for i, episode in played.items()}
-    critic: dict[int, list[float]] = {}
-    targets: dict[int, np.ndarray] = {}
-    advantages: dict[int, np.ndarray] = {}
-    alone: set[int] = set()  # with no one to be compared with, these stay at 0
-    if algo.estimator == "gae":
-        for i, episode in played.items():
-            critic[i] = [values[prompt] for prompt in episode.prompts()]
-            next_value = values[episode.next_prompt] if episode.next_prompt else 0.0
-            advantages[i] = gae(rewards[i], critic[i], next_value, algo.gamma, algo.lam)
-            targets[i] = advantages[i] + critic[i]
-    elif algo.estimator == "reinforce":
-        advantages = {i: discounted_sums(rewards[i], algo.gamma) for i in played}
-    else:
-        groups = defaultdict(list)
-        for i, episode in played.items():
-            groups[episode.task.slot[:2]].append(i)
-        alone = {members[0] for members in groups.values() if len(members) == 1}
-        for members in groups.values():
-            advantages.update(
-                zip(members, _compare([played[i] for i in members], algo), strict=True)
-            )
-    if algo.whiten:
-        advantages |= _whiten({i: row for i, row in advantages.items() if i not in alone})
-
-    estimated = list(episodes)
-    for i, episode in played.items():
-        turns = tuple(
-            replace(
-                turn,
-                advantage=float(advantages[i][t]),
-                value=critic[i][t] if critic else None,
-                value_target=float(targets[i][t]) if targets else None,
-            )
-            for t, turn in enumerate(episode.turns)
-        )
-        estimated[i] = replace(episode, turns=turns)
-    return estimated
+def _normalise(scores: Iterable[float], owners: list[Episode], algo: AlgoConfig) -> np.ndarray:
+    raw = np.fromiter(scores, np.float64)
+    result = raw.copy()
+    for peers in _peers(owners, algo.mean_scope):
+        result[peers] = _centre(raw[peers])
+        if algo.estimator == "rloo":  # against the mean of the others
+            result[peers] *= len(peers) / max(1, len(peers) - 1)
+    for peers in _peers(owners, algo.std_scope):
+        result[peers] /= _deviation(raw[peers])
+    return _clip(result, algo.score_clip)
 
 
-def _compare(group: list[Episode], algo: AlgoConfig) -> list[np.ndarray]:
-    rewards = [episode.reward for episode in group]  # one vote each, however many turns it has
-    scores = rloo(rewards) if algo.estimator == "rloo" else grpo(rewards, algo.divide_by_std)
-    rows = [np.full(len(episode.turns), x) for episode, x in zip(group, scores, strict=True)]
-    if algo.estimator == "gigpo" and len(group) > 1:
-        for row, turns in zip(
-            rows, compare_turns(group, algo.gamma, algo.divide_by_std), strict=True
-        ):
-            row += algo.step_weight * turns
+def _compare_turns(played: list[Episode], algo: AlgoConfig) -> Rows:
+    """GiGPO's second term: each turn's return, against its group's turns in the same state."""
+    returns = np.array(_returns(played, algo))
+    states = ((e.task.slot[:2], turn.observation, turn.images) for e in played for turn in e.turns)
+    for visits in _alike(states):
+        raw = returns[visits]
+        centred = raw if algo.mean_scope == "none" else _centre(raw)
+        returns[visits] = centred if algo.std_scope == "none" else centred / _deviation(raw)
+    rows = _as_rows(returns, played)
+    for index in _alone(played, algo):
+        rows[index][:] = 0
     return rows
 
 
-def _whiten(advantages: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def _paid(played: list[Episode], algo: AlgoConfig) -> list[list[float]]:
+    """GAE's rewards. A score that is normalised is an episode's, so its last turn gets it."""
+    if algo.mean_scope == algo.std_scope == "none" and not algo.score_clip:
+        return [[turn.reward for turn in episode.turns] for episode in played]
+    scores = _normalise([episode.reward for episode in played], played, algo)
+    lengths = [len(episode.turns) for episode in played]
+    return [[0.0] * (n - 1) + [score] * bool(n) for n, score in zip(lengths, scores, strict=True)]
+
+
+def _gae(rewards: list[float], values: np.ndarray, last: float, algo: AlgoConfig) -> np.ndarray:
+    errors = np.add(rewards, algo.gamma * np.append(values, last)[1:]) - values
+    return np.array(_discounted_sums(errors.tolist(), algo.gamma * algo.lam))
+
+
+def _returns(played: list[Episode], algo: AlgoConfig) -> list[float]:
+    return [*chain(*(_discounted_sums([t.reward for t in e.turns], algo.gamma) for e in played))]
+
+
+def _discounted_sums(terms: Sequence[float], factor: float) -> list[float]:
+    sums, total = [0.0] * len(terms), 0.0
+    for index in reversed(range(len(terms))):
+        sums[index] = total = terms[index] + factor * total
+    return sums
+
+
+def _whiten(rows: Rows, played: list[Episode], algo: AlgoConfig) -> Rows:
     """Standardises over all turns of the batch."""
-    flat = [value for row in advantages.values() for value in row.tolist()]
-    if not flat:
-        return advantages
-    ends = np.cumsum([len(row) for row in advantages.values()])
-    return dict(zip(advantages, np.split(grpo(flat), ends[:-1]), strict=True))
+    flat, alone = np.concatenate(rows), _alone(played, algo)
+    counted = np.repeat([i not in alone for i in range(len(rows))], [len(row) for row in rows])
+    if counted.any():
+        flat[counted] = _centre(flat[counted]) / _deviation(flat[counted])
+    return _as_rows(flat, played)
+
+
+def _alone(played: list[Episode], algo: AlgoConfig) -> set[int]:
+    """With no one to be compared with, these stay at 0."""
+    return {peers[0] for peers in _peers(played, algo.mean_scope) if len(peers) == 1}
+
+
+def _peers(owners: list[Episode], scope: str) -> list[list[int]]:
+    return [] if scope == "none" else _alike(e.task.slot[: _SLOT_PARTS[scope]] for e in owners)
+
+
+def _alike(keys: Iterable[Hashable]) -> list[list[int]]:
+    indices = defaultdict(list)
+    for index, key in enumerate(keys):
+        indices[key].append(index)
+    return list(indices.values())
+
+
+def _centre(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores[0]  # equal scores become exactly 0
+    return shifted - shifted.mean()
+
+
+def _deviation(scores: np.ndarray) -> float:
+    return float(_centre(scores).std(ddof=1)) + EPSILON if len(scores) > 1 else 1.0
+
+
+def _clip(scores: np.ndarray, limit: float | None) -> np.ndarray:
+    return scores.clip(-limit, limit) if limit else scores
+
+
+def _as_rows(flat: np.ndarray, played: list[Episode]) -> Rows:
+    return np.split(flat, np.cumsum([len(episode.turns) for episode in played])[:-1])

@@ -13,6 +13,11 @@ def clipped_loss(
     return torch.where(clipped > free, clipped, free), clipped > free
 
 
+def dual_clipped(losses: Tensor, advantages: Tensor, cap: float) -> Tensor:
+    """PPO leaves the ratio of a bad token unbounded above."""
+    return torch.where(advantages < 0, torch.minimum(losses, -advantages * cap), losses)
+
+
 def turn_level(logprobs: Tensor, old_logprobs: Tensor, turns: Tensor, lengths: Tensor) -> Tensor:
     """GSPO: log-probs that keep their gradients, but all have their turn's mean ratio to the old.
 

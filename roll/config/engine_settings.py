@@ -6,7 +6,7 @@ from typing import Any
 
 _FIXED = "It is fixed, so that the trainer scores what was sampled."
 _SYNC = "The weight sync sets it."
-_VLLM = {
+VLLM_OURS = {
     "model": "Use model.path.",
     "dtype": "Use model.dtype.",
     "max_model_len": "Use rollout.max_context.",
@@ -37,7 +37,7 @@ _DEEPSPEED = {
 
 def check_vllm(settings: dict[str, Any]) -> dict[str, Any]:
     """Takes the names of vLLM's command line too, which has dashes."""
-    return _refuse({name.replace("-", "_"): value for name, value in settings.items()}, _VLLM)
+    return _refuse({name.replace("-", "_"): v for name, v in settings.items()}, VLLM_OURS)
 
 
 def check_deepspeed(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """From a YAML file and Hydra overrides to a checked config."""
 
 import json
+import logging
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from roll.config.from_roll.convert import Converted, convert, is_rolls
 from roll.config.messages import all_keys, explain
 from roll.config.schema import AlgoConfig, ClusterConfig, Config, EnvConfig
 from roll.config.secrets import Redactor
 from roll.errors import ConfigError, suggest
 
+log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a clone has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -39,20 +43,43 @@ def load_with(
 ) -> Config:
     """`settings` are values by dotted key, as a sweep chooses them. They come last."""
     file = None if isinstance(name_or_path, dict) else _find(Path(name_or_path).expanduser())
-    setup_globals()  # ${now:...}, which a dict would otherwise lack
     parsed = [_parse(override) for override in overrides]
     choices = [override for override in parsed if file and _chooses_a_file(override, file.parent)]
-    try:
+    with _reading(file):
         config = _compose(file, choices) if file else DictConfig(name_or_path)
+        if is_rolls(config):
+            values, notes = convert(config)
+            log.warning("This is a config of ROLL's, so it is converted:\n  %s", "\n  ".join(notes))
+            config = DictConfig(_escape(values))
         for override in parsed:
             if override not in choices:
                 _apply(override, config)
         for key, value in _escape(settings).items():
             OmegaConf.update(config, key, value)
         values = _resolve(config)
+    return _validate(values)
+
+
+def convert_file(path: str) -> tuple[Converted, Config]:
+    """What a config of ROLL's says, in our keys."""
+    with _reading(file := _find(Path(path).expanduser())):
+        if not is_rolls(config := _compose(file, [])):
+            raise ConfigError("it has no train_env_manager, so it isn't a config of ROLL's")
+        converted = convert(config)
+    return converted, _validate(converted.values)
+
+
+@contextmanager
+def _reading(file: Path | None) -> Iterator[None]:
+    setup_globals()  # ${now:...}, which a dict would otherwise lack
+    try:
+        yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = str(error).strip() or type(error).__name__
         raise ConfigError(Redactor({})(f"{file or 'config'}: {cause}")) from None
+
+
+def _validate(values: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as error:

@@ -27,8 +27,6 @@ def _explain(problem: ErrorDetails) -> str:
             return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
         case "literal_error":
             return f"{key}: this version supports {problem['ctx']['expected']}, not {value!r}"
-        case "none_required":
-            return f"{key} is not supported in this version; remove it"
         case "model_type" | "dict_type":
             return f"{key} needs `key: value` pairs under it, not a {type(value).__name__}"
     return f"{key}: {problem['msg']}, not {value!r}"

@@ -24,7 +24,11 @@ from roll.errors import suggest
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
-TEMPLATE_FIELDS = ("observation", "turn_idx", "actions_left", "max_response_length", "history")
+Scope = Literal["auto", "group", "env", "batch", "none"]
+TEMPLATE_FIELDS = (
+    *("observation", "instruction", "max_response_length", "history"),
+    *("turn_idx", "turns_played", "turns_shown", "actions_left"),
+)
 
 
 class Section(BaseModel):
@@ -111,13 +115,12 @@ class EnvConfig(Section):
         """The top-level module of a user's class, and so the name of its logger."""
         return self.type.split(":")[-2:][0].partition(".")[0] or "roll"
 
-    @property
-    def quotes_history(self) -> bool:
-        return any(name == "history" for _, name, _, _ in Formatter().parse(self.template))
+    def quotes(self, field: str) -> bool:
+        return any(name == field for _, name, _, _ in Formatter().parse(self.template))
 
     @model_validator(mode="after")
     def _history_needs_step(self) -> Self:
-        if self.quotes_history and self.manager != "step":
+        if self.quotes("history") and self.manager != "step":
             raise ValueError("{history} in the template needs manager: step")
         return self
 
@@ -152,7 +155,23 @@ class AlgoConfig(Section):
     kl_coef: NonNegativeFloat = 0.0
     value_coef: NonNegativeFloat = 0.5
     step_weight: NonNegativeFloat = 1.0
-    divide_by_std: bool = True
+    episode_weight: NonNegativeFloat = 1.0
+    mean_over: Scope = "auto"
+    std_over: Scope = "auto"
+    score_clip: PositiveFloat | None = None
+    advantage_clip: PositiveFloat | None = None
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    average: Literal["tokens", "samples", "sample_sums"] = "tokens"
+
+    @property
+    def mean_scope(self) -> str:
+        usual = "group" if self.estimator in ("grpo", "gigpo", "rloo") else "none"
+        return usual if self.mean_over == "auto" else self.mean_over
+
+    @property
+    def std_scope(self) -> str:
+        usual = "group" if self.estimator in ("grpo", "gigpo") else "none"
+        return usual if self.std_over == "auto" else self.std_over
 
     @model_validator(mode="before")
     @classmethod
@@ -310,8 +329,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
-        compares = self.max_steps and self.algo.estimator in ("grpo", "rloo", "gigpo")
-        if compares and self.rollout.group_size < 2:
+        if self.max_steps and self.algo.mean_scope == "group" and self.rollout.group_size < 2:
             raise ValueError(
                 f"algo.estimator: {self.algo.estimator} compares the episodes of a group, "
                 "so rollout.group_size must be at least 2"

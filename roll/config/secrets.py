@@ -41,6 +41,20 @@ class Redactor:
         return self._pattern.sub(HIDDEN, value) if isinstance(value, str) else value
 
 
+def without_hidden(values: dict[str, Any], prefix: str = "") -> tuple[dict[str, Any], list[str]]:
+    """Takes the secrets' keys out of a redacted config, so that it can be run. Also lists them."""
+    kept, gone = {}, []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            kept[name], inner = without_hidden(value, f"{prefix}{name}.")
+            gone += inner
+        elif HIDDEN in str(value):
+            gone.append(f"{prefix}{name}")
+        else:
+            kept[name] = value
+    return kept, gone
+
+
 def _inherit(parent: str, name: Any) -> str:
     """Everything under `credentials` is secret, but an env may well be called `password`."""
     if parent == "envs":

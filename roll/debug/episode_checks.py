@@ -49,14 +49,15 @@ def constant_reward(env: EnvHistory) -> str | None:
 
 
 def no_group_variance(env: EnvHistory) -> str | None:
-    estimator = env.run.config.algo.estimator
+    algo = env.run.config.algo
     share = fmean(env.run.recent(env.symptom("uniform_groups")) or [0])
-    if estimator not in ("grpo", "rloo", "gigpo") or share < 0.9:
+    if algo.mean_scope != "group" or share < 0.9:
         return None
     if env.is_solved() or constant_reward(env):
         return None
     return (
-        f"in {share:.0%} of the latest groups all episodes earned the same, so {estimator} gives "
+        f"in {share:.0%} of the latest groups all episodes earned the same, so {algo.estimator} gives "
+        ""
         "them no advantage. Each task is too easy or too hard, the replies are alike, or the "
         "reward depends only on the seed. Raise rollout.temperature or rollout.group_size, or set "
         "rollout.drop_uniform_groups=true."

@@ -5,7 +5,15 @@ import logging
 from typing import Any
 
 from roll.config.schema import EnvConfig
-from roll.envs.registry import BUILT_IN, adapter_of, env_args, find_agent, find_env, is_agent, make_env
+from roll.envs.registry import (
+    BUILT_IN,
+    adapter_of,
+    env_args,
+    find_agent,
+    find_env,
+    is_agent,
+    make_env,
+)
 from roll.errors import ConfigError, suggest
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import MAPS, FrozenLakeEnv, generate_random_map
 
-from roll.envs.grid import MOVES, Board, Cell, read_moves
-from roll.errors import ConfigError
+from roll.envs.grid import MOVES, Board, Cell, read_moves, require
 
 _RULES = "Cross the frozen lake to the goal. Avoid holes."
 _SLIPPERY = "The ice is slippery, so you may slide sideways."
@@ -34,10 +33,11 @@ class FrozenLake:
         answer_pattern: str | None = None,
         symbols: dict[str, str] | None = None,
         moves: dict[str, str] | None = None,
+        rules: str = _RULES,
     ) -> None:
-        _require(view in ("position", "grid", "image"), "view is position, grid or image")
-        _require(isinstance(is_slippery, bool), "is_slippery is true or false")
-        _require(isinstance(invalid_penalty, int | float), "invalid_penalty is a number")
+        require(view in ("position", "grid", "image"), "view is position, grid or image")
+        require(isinstance(is_slippery, bool), "is_slippery is true or false")
+        require(isinstance(invalid_penalty, int | float), "invalid_penalty is a number")
         self._size, self._p, self._slippery = size, p, is_slippery
         self._view, self._penalty = view, invalid_penalty
         self._map = _fixed_map(map, size, p)
@@ -45,7 +45,7 @@ class FrozenLake:
         self._replies = read_moves(moves, answer_pattern)
         if instruction is None:
             legend = self._board.explain() * (view != "position")
-            parts = [_RULES, legend, _SLIPPERY * is_slippery, self._replies.explain()]
+            parts = [rules, legend, _SLIPPERY * is_slippery, self._replies.explain()]
             instruction = " ".join(filter(None, parts))
         self._instruction = instruction
         self._rows: list[str] = []
@@ -87,23 +87,18 @@ class FrozenLake:
 def _fixed_map(map: str | list[str], size: int, p: float) -> list[str] | None:
     """The rows of the map, or None where each seed draws its own."""
     if map == "standard":
-        _require(f"{size}x{size}" in MAPS, "the standard map has size 4 or 8")
+        require(f"{size}x{size}" in MAPS, "the standard map has size 4 or 8")
         return MAPS[f"{size}x{size}"]
     if map == "random":
-        _require(isinstance(size, int) and 2 <= size <= 32, "a random map has size 2 to 32")
-        _require(isinstance(p, int | float) and 0 < p <= 1, "p is above 0 and at most 1")
+        require(isinstance(size, int) and 2 <= size <= 32, "a random map has size 2 to 32")
+        require(isinstance(p, int | float) and 0 < p <= 1, "p is above 0 and at most 1")
         # Gymnasium draws until a map can be crossed, which would otherwise take for ever.
-        _require(p >= 0.6 or p ** (2 * size - 3) > 1e-3, f"p is too low for size {size}")
+        require(p >= 0.6 or p ** (2 * size - 3) > 1e-3, f"p is too low for size {size}")
         return None
-    _require(isinstance(map, list), "map is standard, random or a list of rows")
+    require(isinstance(map, list), "map is standard, random or a list of rows")
     rows = [str(row).upper() for row in map]
     cells = "".join(rows)
-    _require(len({len(row) for row in rows}) == 1, "the map's rows have one length")
-    _require(set(cells) <= set("SFHG"), "a map is made of S, F, H and G")
-    _require("S" in cells and "G" in cells, "a map has a start S and a goal G")
+    require(len({len(row) for row in rows}) == 1, "the map's rows have one length")
+    require(set(cells) <= set("SFHG"), "a map is made of S, F, H and G")
+    require("S" in cells and "G" in cells, "a map has a start S and a goal G")
     return rows
-
-
-def _require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise ConfigError(f"frozen_lake: {rule}")

@@ -99,6 +99,11 @@ class Board:
         return f"{'In the picture, ' * self._as_image}{listing(parts, 'and')}."
 
 
+def require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ConfigError(rule)
+
+
 def listing(words: Sequence[str], last: str) -> str:
     return f" {last} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 

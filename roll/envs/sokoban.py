@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from roll.envs.grid import Board, Cell, read_moves
+from roll.envs.grid import Board, Cell, read_moves, require
 from roll.envs.sokoban_levels import STEPS, Place, ahead, draw_level, read_levels
-from roll.errors import ConfigError
 
 _RULES = (
     "Push every box onto a target. Walk into a box to push it. "
@@ -43,17 +42,18 @@ class Sokoban:
         answer_pattern: str | None = None,
         symbols: dict[str, str] | None = None,
         moves: dict[str, str] | None = None,
+        rules: str = _RULES,
     ) -> None:
-        _require(view in ("grid", "image"), "view is grid or image")
-        _require(isinstance(invalid_penalty, int | float), "invalid_penalty is a number")
-        _require(isinstance(path, str | PathLike | None), "path names a file of levels")
+        require(view in ("grid", "image"), "view is grid or image")
+        require(isinstance(invalid_penalty, int | float), "invalid_penalty is a number")
+        require(isinstance(path, str | PathLike | None), "path names a file of levels")
         self._settings = _settings(size, boxes, depth)
         self._levels = () if path is None else read_levels(path)
         self._penalty = float(invalid_penalty)
         self._board = Board(_CELLS, symbols, as_image=view == "image")
         self._replies = read_moves(moves, answer_pattern)
         if instruction is None:
-            instruction = f"{_RULES} {self._board.explain()} {self._replies.explain()}"
+            instruction = f"{rules} {self._board.explain()} {self._replies.explain()}"
         self._instruction = instruction
         self._random = random.Random(0)
 
@@ -104,19 +104,14 @@ class Sokoban:
 
 def _settings(size: int | list[int], boxes: int, depth: int | None) -> tuple[Place, int, int]:
     sides = size if isinstance(size, list | tuple) else [size, size]
-    _require([type(side) for side in sides] == [int, int], "size is a number or [rows, columns]")
+    require([type(side) for side in sides] == [int, int], "size is a number or [rows, columns]")
     rows, columns = sides
-    _require(
+    require(
         min(sides) >= 3 and 5 <= max(sides) <= 20,
         "size counts the outer walls: each side is 3 to 20, and one is at least 5",
     )
     most = min(max(1, (rows - 2) * (columns - 2) // 4), 10)
-    _require(type(boxes) is int and 1 <= boxes <= most, f"boxes is 1 to {most} for this size")
+    require(type(boxes) is int and 1 <= boxes <= most, f"boxes is 1 to {most} for this size")
     depth = 10 * boxes if depth is None else depth
-    _require(type(depth) is int and depth >= 1, "depth is a whole number, at least 1")
+    require(type(depth) is int and depth >= 1, "depth is a whole number, at least 1")
     return (rows, columns), boxes, depth
-
-
-def _require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise ConfigError(f"sokoban: {rule}")

@@ -37,6 +37,9 @@ class TrajManager:
     def quoted(self) -> str:
         return ""
 
+    def shown(self, played: int) -> int:
+        return played
+
     def prompt(self, observation: Observation) -> Ids:
         chat, window, tools = self.chat, self.window(), self.start.tools
         if isinstance(chat, ServerChat):
@@ -69,7 +72,7 @@ class TrajManager:
             messages += [*self._present(observation, index, orphan=0 < first == index), REPLY]
         messages.pop()
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        if self.start.instruction and users:
+        if self.start.instruction and users and not self.config.quotes("instruction"):
             messages[users[0]] = with_opening(messages[users[0]], self.start.instruction)
         system = [s for s in (self.config.system_prompt, self.start.system) if s is not None]
         if system:
@@ -85,7 +88,10 @@ class TrajManager:
             return [message | {"content": _listed(message["content"])} for message in observation]
         text = self.config.template.format(
             observation=observation if isinstance(observation, str) else MARKER,
+            instruction=self.start.instruction or "",
             turn_idx=index + 1,
+            turns_played=index,
+            turns_shown=self.shown(index),
             actions_left=self.config.max_turns - index,
             max_response_length=self.config.max_new_tokens,
             history=self.quoted(),
@@ -107,7 +113,7 @@ class StepManager(TrajManager):
     """Shows the last `history` turns: as messages, or quoted where the template has {history}."""
 
     def window(self) -> list[Exchange]:
-        return [] if self.config.quotes_history else self.past[self._first() :]
+        return [] if self.config.quotes("history") else self.past[self._first() :]
 
     def quoted(self) -> str:
         return "\n".join(
@@ -115,8 +121,11 @@ class StepManager(TrajManager):
             for n, turn in enumerate(self.past[self._first() :], self._first() + 1)
         )
 
+    def shown(self, played: int) -> int:
+        return min(played, self.config.history)
+
     def _first(self) -> int:
-        return max(0, len(self.past) - self.config.history)
+        return len(self.past) - self.shown(len(self.past))
 
 
 def _listed(content: Content) -> str | list[Message]:

@@ -49,6 +49,7 @@ class Microbatch:
     tokens: Tensor  # [tokens]
     sampled_logprobs: Tensor  # [tokens]
     advantages: Tensor  # [tokens]
+    sample_lengths: Tensor  # [tokens] how many are trained in its sample
     lengths: Tensor  # [turns] of the replies, which follow each other above
     value_positions: Tensor  # [turns] the last token of each prompt
     value_targets: Tensor  # [turns]
@@ -100,6 +101,7 @@ class Batch:
             tokens=whole(tokens),
             sampled_logprobs=real(logprobs),
             advantages=real(advantages),
+            sample_lengths=whole(np.repeat(self.trained[[*paths]], self.trained[[*paths]])),
             lengths=whole(lengths),
             value_positions=whole(value_positions),
             value_targets=real(value_targets),

@@ -129,6 +129,7 @@ class Trainer:
             config=self._config,
             tokens=int(batch.trained[chosen].sum()),
             turns=sum(len(batch.samples[i].spans) for i in chosen),
+            samples=len(chosen),
             reference=reference,
         )
         parts, fresh, rows = batch.microbatches(chosen), batch.zeros(), []

@@ -94,7 +94,7 @@ class BySeed(Cue):
 
 class Picky(Cue):
     def step(self, action):
-        *outcome, info = super().step(action)
+        *outcome, _ = super().step(action)
         return *outcome, {"metrics": {"action_is_valid": action.startswith("<answer>")}}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
-from roll.algo.advantages import critic_inputs, estimate, grpo, rloo
+from roll.algo.advantages import critic_inputs, estimate
 from roll.algo.losses import clipped_loss, entropy, kl_penalty
 from roll.algo.schedules import rate_factor
 from roll.config.schema import AlgoConfig, TrainerConfig
@@ -38,13 +38,14 @@ def advantages(episodes, values=None, **algo):
 
 
 def test_grpo_divides_by_the_sample_deviation():
-    assert grpo([1, 0, 0, 0]) == approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+    result = advantages([episode([reward]) for reward in (1, 0, 0, 0)])
+    assert np.concatenate(result) == approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
 
 
-@pytest.mark.parametrize("compare", [grpo, rloo])
+@pytest.mark.parametrize("estimator", ["grpo", "rloo"])
 @pytest.mark.parametrize("scores", [[0.7] * 7, [0.1] * 3, [1e9 + 0.1] * 11, [3.0]])
-def test_equal_rewards_give_exactly_zero(compare, scores):
-    assert compare(scores).tolist() == [0.0] * len(scores)
+def test_equal_rewards_give_exactly_zero(estimator, scores):
+    assert advantages([episode([x]) for x in scores], estimator=estimator) == [[0.0]] * len(scores)
 
 
 def test_an_episode_has_one_vote_however_many_turns():
@@ -117,6 +118,43 @@ def test_estimators_match_their_definitions(seed):
     assert (white.mean(), white.std(ddof=1)) == approx((0, 1), abs=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_scores_are_normalised_among_their_peers_then_clipped_whitened_and_clipped(seed):
+    rng = random.Random(seed)
+    mean_over, std_over = rng.choices(["group", "env", "batch", "none"], k=2)
+    estimator = rng.choice(["grpo", "reinforce"])
+    played = [
+        episode([rng.gauss(1, 3) for _ in range(rng.randint(1, 3))], group, env)
+        for env in "ab"
+        for group in (0, 0, 0, 1, 1)
+    ]
+    if estimator == "grpo":
+        scored = [(e.task.slot, e.reward, len(e.turns)) for e in played]
+    else:
+        returns = [(e, e.turns[t:]) for e in played for t in range(len(e.turns))]
+        scored = [(e.task.slot, sum(turn.reward for turn in rest), 1) for e, rest in returns]
+
+    def peers(slot, scope):
+        fields = {"batch": [], "env": ["env"], "group": ["env", "group"]}[scope]
+        return [x for s, x, _ in scored if all(getattr(s, f) == getattr(slot, f) for f in fields)]
+
+    expected = []
+    for slot, score, turns in scored:
+        score -= np.mean(peers(slot, mean_over)) if mean_over != "none" else 0
+        score /= np.std(peers(slot, std_over), ddof=1) + 1e-6 if std_over != "none" else 1
+        expected += [np.clip(score, -1.5, 1.5)] * turns
+    expected = np.clip((expected - np.mean(expected)) / np.std(expected, ddof=1), -0.9, 0.9)
+    algo = {"mean_over": mean_over, "std_over": std_over, "score_clip": 1.5, "advantage_clip": 0.9}
+    result = advantages(played, estimator=estimator, whiten=True, **algo)
+    assert np.concatenate(result) == approx(expected, abs=1e-4)
+
+
+def test_gae_pays_a_normalised_score_at_the_end():
+    played, values = [episode([3.0, 0.0]), episode([1.0])], {(0,): 0.0, (1,): 0.0}
+    result = advantages(played, values, estimator="gae", mean_over="group", gamma=0.5, lam=1)
+    assert result == [[0.5, 1.0], [-1.0]]
+
+
 def test_the_clip_has_separate_bounds():
     logprobs = torch.tensor([2.0, 0.5, 2.0, 0.5]).log().requires_grad_()
     signs = torch.tensor([1.0, -1.0, -1.0, 1.0])
@@ -159,18 +197,20 @@ def test_gigpo_by_hand():
     """Returns at a: 0.95, 0.9025 and 0.95 on the second visit, and 0. At b: 1 and 1."""
     group = [walk("ab", [0, 1]), walk("aab", [0, 0, 1]), walk("ac", [0, 0])]
     mean = (0.95 + 0.9025 + 0.95) / 4
-    result = advantages(group, estimator="gigpo", divide_by_std=False)
+    result = advantages(group, estimator="gigpo", std_over="none")
     assert result[0] == approx([1 / 3 + 0.95 - mean, 1 / 3])
     assert result[1] == approx([1 / 3 + 0.9025 - mean, 1 / 3 + 0.95 - mean, 1 / 3])
     assert result[2] == approx([-2 / 3 - mean, -2 / 3])
     assert advantages(group, estimator="gigpo", step_weight=0) == advantages(group)
+    own = advantages(group, estimator="gigpo", std_over="none", episode_weight=0)
+    assert own[2] == approx([-mean, 0])
 
 
 @pytest.mark.parametrize("elsewhere", [{"group": 1}, {"env": "other"}])
 def test_gigpo_keeps_one_observation_in_two_groups_apart(elsewhere):
     here = [walk("a", [1]), walk("a", [0])]
     there = [walk("a", [9], **elsewhere), walk("a", [9], **elsewhere)]
-    result = advantages(here + there, estimator="gigpo", divide_by_std=False)
+    result = advantages(here + there, estimator="gigpo", std_over="none")
     assert result == [[1.0], [-1.0], [0.0], [0.0]]
 
 
@@ -180,7 +220,7 @@ def test_gigpo_tells_states_apart_by_their_images():
         return replace(played, turns=(replace(played.turns[0], images=(Picture(digest, b""),)),))
 
     def first(*group):
-        return advantages(list(group), estimator="gigpo", divide_by_std=False)[0]
+        return advantages(list(group), estimator="gigpo", std_over="none")[0]
 
     assert first(shown("x", 1), shown("x", 0)) == [1.0]
     assert first(shown("x", 1), shown("y", 0)) == [0.5]

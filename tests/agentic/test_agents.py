@@ -106,9 +106,13 @@ def test_tools_and_stop_strings(play, qwen, stream):
     *_, (prompt, turn) = whole_prompts(episode)
     assert toy_agents.seen[1].usage.total_tokens == len(prompt + turn["reply_ids"])
     assert extends(episode) == [True]
-    assert AutoTokenizer.from_pretrained(qwen).decode(prompt).endswith(
-        f"{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\n3\n</tool_response><|im_end|>\n"
-        "<|im_start|>assistant\n"
+    assert (
+        AutoTokenizer.from_pretrained(qwen)
+        .decode(prompt)
+        .endswith(
+            f"{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\n3\n</tool_response><|im_end|>\n"
+            "<|im_start|>assistant\n"
+        )
     )
 
 

@@ -97,7 +97,6 @@ def test_a_file_as_people_save_it(load, text):
         ("", "max_steps=2.5", "max_steps"),
         ("", "rollout=3", "rollout needs `key: value` pairs"),
         ("", "sampler.backend=sglang", "supports 'auto', 'torch', 'vllm'"),
-        ("", "profiler_output_dir=here", "not supported in this version"),
         ("", "model.lora.rnak=4", "Did you mean rank"),
         ("", "rollout.lag=2", "supports 0 or 1"),
         ("", "sampler.vllm.max-model-len=9", r"Use rollout\.max_context"),

@@ -27,6 +27,14 @@ def turn_loss(loss, now, old, weight, advantage):
 
 
 def plain_turns(model, samples):
+    ours = model.config._attn_implementation
+    model.set_attn_implementation("sdpa")
+    turns = list(_turns(model, samples))
+    model.set_attn_implementation(ours)
+    return iter(turns)
+
+
+def _turns(model, samples):
     for each in samples:
         ids = torch.tensor(each.ids)
         logprobs = (model(ids[None]).logits[0, :-1] / 0.7).log_softmax(-1)
@@ -64,7 +72,8 @@ def test_each_loss_gives_its_formulas_gradient(llama, loss, lag):
         total += turn_loss(loss, now, old, weight, span.advantage) / denominator
     expected = flat(torch.autograd.grad(total, list(model.parameters())))
 
-    objective = Objective(config=trainer._config, tokens=tokens, turns=len(turns), reference=None)
+    counts = {"tokens": tokens, "turns": len(turns), "samples": len(samples)}
+    objective = Objective(config=trainer._config, **counts, reference=None)
     clipped = 0
     for part in Batch(samples, trainer._packer).microbatches(range(len(samples))):
         value, terms = objective(part, trainer.policy.score(part), torch.cat(olds)[part.index])
@@ -72,6 +81,26 @@ def test_each_loss_gives_its_formulas_gradient(llama, loss, lag):
         clipped += terms["policy/clip_fraction"]
     assert distance(flat(model.parameters(), lambda p: p.grad), expected) < 1e-5
     assert 0.05 < clipped < 0.95
+
+
+@pytest.mark.parametrize("average", ["samples", "sample_sums"])
+def test_a_loss_that_is_averaged_by_sample(llama, average):
+    trainer = with_sgd(llama, algo={"average": average}, trainer={"pack_tokens": 30})
+    model, samples, total = trainer.policy.model, branching_samples(0), 0
+    for each in samples:
+        losses = torch.cat([-span.advantage * now for span, now in plain_turns(model, [each])])
+        total += (losses.mean() if average == "samples" else losses.sum()) / len(samples)
+    expected = flat(torch.autograd.grad(total, list(model.parameters())))
+    assert distance(sgd_gradient(trainer, samples)[0], expected) < 1e-4
+
+
+def test_the_dual_clip_bounds_the_loss_of_a_bad_token_alone(llama):
+    trainer = with_sgd(llama, algo={"dual_clip": 3})
+    [part] = Batch(branching_samples(0), trainer._packer).microbatches(range(4))
+    scores = trainer.policy.score(part)
+    objective = Objective(config=trainer._config, tokens=1, turns=1, samples=1, reference=None)
+    loss, _ = objective(part, scores, scores.logprobs.detach() - 2)  # a ratio of 7.4
+    assert loss.item() == approx(-sum(a * (3 if a < 0 else 1.2) for a in part.advantages.tolist()))
 
 
 def test_under_lag_the_clip_is_against_the_trainer_and_the_weight_is_capped(llama):

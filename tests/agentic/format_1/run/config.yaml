@@ -57,7 +57,6 @@ algo:
   kl_coef: 0.0
   value_coef: 0.5
   step_weight: 1.0
-  divide_by_std: true
 sampler:
   backend: torch
   workers: 1
