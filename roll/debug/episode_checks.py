@@ -56,11 +56,10 @@ def no_group_variance(env: EnvHistory) -> str | None:
     if env.is_solved() or constant_reward(env):
         return None
     return (
-        f"in {share:.0%} of the latest groups all episodes earned the same, so {algo.estimator} gives "
-        ""
-        "them no advantage. Each task is too easy or too hard, the replies are alike, or the "
-        "reward depends only on the seed. Raise rollout.temperature or rollout.group_size, or set "
-        "rollout.drop_uniform_groups=true."
+        f"in {share:.0%} of the latest groups all episodes earned the same, so {algo.estimator} "
+        "gives them no advantage. Each task is too easy or too hard, the replies are alike, or "
+        "the reward depends only on the seed. Raise rollout.temperature or rollout.group_size, or "
+        "set rollout.drop_uniform_groups=true."
     )
 
 

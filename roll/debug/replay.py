@@ -14,6 +14,7 @@ from roll.config.secrets import HIDDEN, Redactor
 from roll.debug.recorded import Recorded
 from roll.debug.transcript import spell
 from roll.envs.checks import check_envs
+from roll.envs.registry import is_agent
 from roll.envs.runner import EnvRunner, isolation_of
 from roll.errors import ConfigError, suggest
 from roll.model.files import fetch_model, unusable_model
@@ -68,7 +69,8 @@ def _play(config: Config, task: Task, recorded: Record) -> Episode:
     settings, backend = config.envs[task.slot.env], config.sampler.backend
     check_envs({task.slot.env: settings})
     # On the main thread pdb works best, but only another one can give up on an env that hangs.
-    if recorded["end"] != "timeout" or isolation_of(settings) == "inline":
+    needs_a_thread = recorded["end"] == "timeout" or is_agent(settings.type)  # it may block
+    if not needs_a_thread or isolation_of(settings) == "inline":
         settings = settings.model_copy(update={"isolation": "inline"})
     chat: Chat | ServerChat = ServerChat()
     if backend != "openai":

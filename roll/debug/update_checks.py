@@ -6,6 +6,8 @@ from statistics import fmean, median, median_low
 from roll.debug.history import RECENT, History
 from roll.warm_up import is_rounding
 
+_LEAP = 3  # nats in one update
+
 
 def logprob_gap(run: History) -> str | None:
     means = run.by_step("policy/logprob_gap_mean")
@@ -67,9 +69,6 @@ def kl_spike(run: History) -> str | None:
                 )
             earlier.append(kl)
     return None
-
-
-_LEAP = 3
 
 
 def gradient_spike(run: History) -> str | None:

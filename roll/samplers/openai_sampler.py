@@ -10,7 +10,7 @@ import openai
 
 from roll.config.schema import Config
 from roll.outbox import Outbox
-from roll.records import Message, NoReply, Reply, Request, Slot, cut_at_stop
+from roll.records import Key, Message, NoReply, Reply, Request, cut_at_stop
 
 _CONTEXT_FULL = re.compile(r"context[ _](length|size|window)|max_model_len", re.IGNORECASE)
 
@@ -31,8 +31,8 @@ class OpenAISampler:
         self._outbox: Outbox[Reply | NoReply] = Outbox()
 
     async def exchange(
-        self, requests: dict[Slot, Request], lockstep: bool
-    ) -> dict[Slot, Reply | NoReply]:
+        self, requests: dict[Key, Request], lockstep: bool
+    ) -> dict[Key, Reply | NoReply]:
         """Takes new requests, and returns the replies that are ready."""
         for slot, request in requests.items():
             self._outbox.start(slot, self._ask(request))

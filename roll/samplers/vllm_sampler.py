@@ -18,7 +18,7 @@ from roll.model.loading import empty_model, vision_modules
 from roll.model.text import Stopper
 from roll.model.transport import Bucket, as_saved
 from roll.outbox import Outbox
-from roll.records import Ids, Reply, Request, Slot, pictures_in, plain_ids
+from roll.records import Ids, Key, Reply, Request, pictures_in, plain_ids
 from roll.samplers.checks import DIVERGED, Ledger, check_tokens
 
 _DIED = "vLLM's engine died. Its own log, above, has the cause."
@@ -99,7 +99,7 @@ class VllmSampler:
         self._asleep = False
 
     @_while_alive
-    async def exchange(self, requests: dict[Slot, Request], lockstep: bool) -> dict[Slot, Reply]:
+    async def exchange(self, requests: dict[Key, Request], lockstep: bool) -> dict[Key, Reply]:
         """Takes new requests, and returns the replies that are ready."""
         version = self._ledger.version()
         check_tokens(requests.values(), self._engine.model_config.get_vocab_size())

@@ -122,9 +122,10 @@ def test_an_agent_framework(play, qwen, stream):
     assert (episode["end"], episode["reward"], extends(episode)) == ("terminated", 1, [True])
 
 
-def test_a_synchronous_client(play):
+def test_a_synchronous_client(play, tmp_path):
     episode = play(agent("blocks"))
     assert episode["reward"] == len(episode["turns"]) == 2
+    assert main(["replay", str(tmp_path / "run"), episode["id"]]) == 0
 
 
 def test_refusals_come_as_the_client_expects_them(play, tmp_path):

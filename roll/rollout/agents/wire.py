@@ -78,7 +78,7 @@ class Question(BaseModel):
 
     def conversation(self) -> list[Message]:
         """An assistant's `calls` are ToolCalls, and a tool's result has its tool's name."""
-        messages, names = [], {}
+        messages, names = [], dict[str, str]()
         for given in self.messages:
             role = "system" if given.role == "developer" else given.role
             message: Message = {"role": role, "content": given.text}
