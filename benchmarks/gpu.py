@@ -1,8 +1,9 @@
-"""Times the trainer and the torch sampler on one GPU, with random weights in Qwen2.5-0.5B's shape.
+"""The update and the torch sampler on one GPU, with random weights in the shapes of Qwen2.5.
 
 One process, with no Ray, vLLM or download. The last line printed is the results as JSON.
 """
 
+import argparse
 import gc
 import json
 import random
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from statistics import median
 
 import torch
+from measuring import matrix_rate, needed, rounded
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from roll.cluster.meeting import Rank
@@ -21,28 +23,29 @@ from roll.records import Request, Sample, Span
 from roll.samplers.torch_sampler import TorchSampler
 from roll.training.trainer import Trainer
 
-SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
+SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
+SHAPES = {
+    "0.5B": (151936, 896, 4864, 24, 14),
+    "1.5B": (151936, 1536, 8960, 28, 12),
+    "tiny": (1000, 64, 128, 2, 4),  # to try this script
 }
-TASKS, GROUP, PROMPT, TURNS, REPLY, OBSERVATION = 32, 8, 256, 3, 32, 20
+# Tasks, group size, prompt, turns and reply. An observation has 20 tokens.
+WORKLOADS = {"agent": (32, 8, 256, 3, 32), "unshared": (1024, 1, 32, 1, 64)}
+CUDA = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
 
 
-def make_samples() -> list[Sample]:
+def make_samples(workload: str, scale: float) -> list[Sample]:
+    tasks, group, length, turns, reply = WORKLOADS[workload]
     rng, samples = random.Random(0), []
-    for task in range(TASKS):
-        prompt = rng.choices(range(1000), k=PROMPT)
-        for _ in range(GROUP):
-            ids = prompt + rng.choices(range(1000), k=TURNS * (REPLY + OBSERVATION) - OBSERVATION)
+    for task in range(max(1, round(tasks * scale))):
+        prompt = rng.choices(range(1000), k=length)
+        for _ in range(group):
+            ids = prompt + rng.choices(range(1000), k=turns * (reply + 20) - 20)
             score = rng.gauss(0, 1)
             spans = [
-                Span(start=start, logprobs=(0.0,) * REPLY, advantage=score, value_target=0.0)
-                for start in range(PROMPT, len(ids), REPLY + OBSERVATION)
+                Span(start=start, logprobs=(0.0,) * reply, advantage=score, value_target=0.0)
+                for start in range(length, len(ids), reply + 20)
             ]
             samples.append(Sample(group=("bench", task), ids=tuple(ids), spans=tuple(spans)))
     return samples
@@ -54,73 +57,88 @@ def seconds(job: Callable[[], object]) -> float:
     for _ in range(4):
         start = time.perf_counter()
         job()
-        torch.cuda.synchronize()
+        if CUDA:
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return round(median(times[1:]), 3)
+    return median(times[1:])
 
 
 def make_config(folder: str, **trainer: object) -> Config:
     settings = {
-        "device": "cuda",
         "model": {"path": folder},
         "envs": {"unused": {"type": "frozen_lake"}},
-        "sampler": {"backend": "torch"},
-        "trainer": {"lr": 0, "pack_tokens": 16384, **trainer},
+        "sampler": {"backend": "torch", "cache_gb": 8},
+        "trainer": {"lr": 0, "backend": "torch", **trainer},
         # As if the sampler had its own GPU, so that the update's time holds no offload.
         "cluster": {"share_gpus": False},
     }
-    return decide(Config.model_validate(settings), gpus=1)
+    return decide(Config.model_validate(settings), gpus=int(CUDA))
 
 
-def time_trainer(folder: str, **settings: object) -> dict[str, float]:
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    trainer, samples = Trainer(make_config(folder, **settings), folder, Rank()), make_samples()
-    results = {"update": seconds(lambda: trainer.update(samples, 1))}
-    results["peak GB"] = round((torch.cuda.max_memory_allocated() - before) / 1e9, 1)
-    results["tokens computed"] = trainer.update(samples, 1)["tokens/computed"]
-    results["offload and reload"] = seconds(
-        lambda: (trainer.engine.offload(), trainer.engine.reload())
-    )
+def time_updates(folder: str, batches: dict, pack_tokens: int, rate: float) -> dict:
+    shape, results = AutoConfig.from_pretrained(folder), {name: {} for name in batches}
+    for layout, share in {"padded": False, "tree": True}.items():
+        gc.collect()
+        config = make_config(folder, share_prefixes=share, pack_tokens=pack_tokens)
+        trainer = Trainer(config, folder, Rank())
+        for name, samples in batches.items():
+            if CUDA:
+                torch.cuda.reset_peak_memory_stats()
+            taken = seconds(lambda: trainer.update(samples, 1))  # noqa: B023
+            turns = [
+                (each.ids[: span.start], each.ids[span.start :][: len(span.logprobs)])
+                for each in samples
+                for span in each.spans
+            ]
+            results[name][layout] = {
+                "tokens_per_s": sum(len(each.ids) for each in samples) / taken,
+                "efficiency": 3 * needed(shape, turns)[1] / rate / taken,
+                "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
+            }
+        trainer = None
+    for each in results.values():
+        each["speedup"] = each["tree"]["tokens_per_s"] / each["padded"]["tokens_per_s"]
     return results
 
 
-def time_sampler(folder: str) -> dict[str, float]:
-    config = make_config(folder, backend="torch")
-    trainer, sampler = Trainer(config, folder, Rank()), TorchSampler(config, folder)
-    settings = {"max_new_tokens": REPLY, "stop_ids": frozenset(), "temperature": 1.0}
-    requests = {
-        seed: Request(prompt=sample.ids[:PROMPT], seed=seed, **settings)
-        for seed, sample in enumerate(make_samples())
-    }
+def time_first_turn(folder: str, samples: list[Sample]) -> dict:
+    [span, *_], sampler = samples[0].spans, TorchSampler(make_config(folder), folder)
+    prompts, count = [each.ids[: span.start] for each in samples], len(span.logprobs)
+    settings = {"max_new_tokens": count, "stop_ids": frozenset(), "temperature": 1.0}
+    requests = {n: Request(prompt=ids, seed=n, **settings) for n, ids in enumerate(prompts)}
+    sampler.use_own_weights()
+    ours = seconds(lambda: (sampler.start_batch(), sampler.exchange(requests, True)))
+    sampler.close()
 
-    def sync() -> None:
-        sampler.begin_weights()
-        for index in range(trainer.count_buckets()):
-            sampler.load_weights(trainer.bucket(index))
-        sampler.commit_weights(0)
-
-    return {
-        "sync": seconds(sync),
-        "one turn": seconds(lambda: (sampler.start_batch(), sampler.exchange(requests, True))),
-    }
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
+    ids, plain = torch.tensor(prompts, device=DEVICE), {"do_sample": True, "top_k": 0}
+    theirs = seconds(lambda: model.generate(ids, max_new_tokens=count, **plain))
+    return {"tokens_per_s": len(prompts) * count / ours, "speedup": theirs / ours}
 
 
 def main() -> None:
-    layouts = {
-        "torch, padded rows": {"backend": "torch", "share_prefixes": False},
-        "torch, tree": {"backend": "torch"},
-        "ZeRO-2, tree": {"backend": "deepspeed", "zero_stage": 2},
-        "ZeRO-3, tree": {"backend": "deepspeed", "zero_stage": 3},
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        with torch.device("cuda"):
-            shape = AutoConfig.for_model("qwen2", **SHAPE)
-            AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
-        results = {"gpu": torch.cuda.get_device_name(), "sampler": time_sampler(folder)}
-        results |= {name: time_trainer(folder, **layout) for name, layout in layouts.items()}
-    print(json.dumps(results))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.5B", "1.5B"])
+    parser.add_argument("--scale", type=float, default=1, help="of the number of tasks")
+    parser.add_argument("--pack-tokens", type=int, default=12288)
+    args = parser.parse_args()
+    batches = {name: make_samples(name, args.scale) for name in WORKLOADS}
+    rate = matrix_rate(8192 if CUDA else 1024, device=DEVICE, dtype=DTYPE)
+    results = {"device": torch.cuda.get_device_name() if CUDA else "cpu", "tflops": rate / 1e12}
+    for name in args.shapes:
+        sizes = dict(zip(SIZES.split(), SHAPES[name], strict=True))
+        shape = AutoConfig.for_model(
+            "qwen2", **sizes, num_key_value_heads=2, tie_word_embeddings=True
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            with torch.device(DEVICE):
+                AutoModelForCausalLM.from_config(shape, dtype=DTYPE).save_pretrained(folder)
+            results[name] = {
+                "update": time_updates(folder, batches, args.pack_tokens, rate),
+                "sampler": {key: time_first_turn(folder, each) for key, each in batches.items()},
+            }
+        print(name, json.dumps(rounded(results[name])), flush=True)
+    print(json.dumps(rounded(results)))
 
 
 if __name__ == "__main__":

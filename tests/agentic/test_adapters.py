@@ -140,7 +140,7 @@ def test_a_users_own_file_that_gem_hides_is_named(folder):
         ("gym:CartPole-v1", {"render_mode": "human"}, "Choose from: rgb_array"),
         ("gym:CartPole-v1", {"action_names": ["left"]}, "list of 2 names"),
         ("gym:CartPole-v1", {"action_names": [True, False]}, "in quotes"),
-        ("agent:mine:play", {}, "not supported"),
+        ("agent:mine:play", {}, "Can't import mine"),
         pytest.param("gem:game:Sudoko-v0-easy", {}, "mean game:Sudoku-v0-easy", marks=needs_gem),
         pytest.param(GUESS, {"max_numbr": 5}, "Did you mean max_number", marks=needs_gem),
     ],

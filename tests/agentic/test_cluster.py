@@ -39,6 +39,7 @@ def nodes():
         yield variables
 
 
+@pytest.mark.slow
 def test_the_sampler_on_one_node_and_the_trainer_on_the_other(start, train, nodes, tmp_path):
     secret = "very-secret-words-1"
     cluster = {"resources": {"sampler": {"near": 1}, "trainer": {"far": 1}, "env": {"far": 1}}}

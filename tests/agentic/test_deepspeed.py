@@ -104,7 +104,7 @@ def test_lora_on_two_ranks(on_ranks, llama, stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 4}, marks=pytest.mark.slow)])
 def test_bfloat16_on_two_ranks_that_take_turns(on_ranks, llama, stage, lora):
     sections = {"model": {"dtype": "bfloat16", "lora": lora}, "cluster": {"share_gpus": True}}
     check(on_ranks, llama, branching_samples(1), sharded(stage), tolerance=0.05, **sections)

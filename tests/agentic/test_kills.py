@@ -31,6 +31,7 @@ def test_a_killed_run_ends_as_one_that_was_not(start, tmp_path, ray, case):
         "max_steps": 3 * kills + 4,
         "algo": {"estimator": estimator, "kl_coef": 0.1},
         "rollout": {"lag": lag},
+        "threads": 2 if case or ray else 1,  # the quick tests have a core each
         "eval": {"every": 3},
         "checkpoint": {"every": 2, "keep": 1},
         "cluster": {} if ray else HERE,

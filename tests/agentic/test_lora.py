@@ -1,12 +1,13 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from batches import branching_samples
 from peft import PeftModel
 from pytest import approx
 from safetensors.torch import load_file
-from tiny import decided, plain_logprobs, read_metrics, results, whole_prompts
+from tiny import decided, own_attention, plain_logprobs, read_metrics, results, whole_prompts
 from transformers import AutoModelForCausalLM
 
 from roll import ConfigError, read_episodes
@@ -58,10 +59,9 @@ def test_the_kl_reference_is_the_adapter_switched_off(llama):
     for each in samples:
         for span in each.spans:
             turn = each.ids[: span.start], each.ids[span.start :][: len(span.logprobs)], 0.7
-            gaps = torch.tensor(plain_logprobs(first, *turn)) - torch.tensor(
-                plain_logprobs(now, *turn)
-            )
-            terms += (gaps.exp() - gaps - 1).tolist()
+            with own_attention(now):
+                gaps = np.subtract(plain_logprobs(first, *turn), plain_logprobs(now, *turn))
+            terms += (np.exp(gaps) - gaps - 1).tolist()
     assert trainer.update(samples, 2)["policy/kl"] == approx(sum(terms) / len(terms), rel=1e-3)
     assert sum(terms) > 1
     assert len(list(trainer.policy.parameters())) == len(list(now.parameters()))  # no second copy

@@ -7,6 +7,7 @@ import pytest
 import torch
 from batches import branching_samples, distance, flat, sgd_gradient, with_sgd
 from pytest import approx
+from tiny import own_attention
 
 from roll.training.batch import Batch
 from roll.training.objective import Objective
@@ -27,17 +28,10 @@ def turn_loss(loss, now, old, weight, advantage):
 
 
 def plain_turns(model, samples):
-    ours = model.config._attn_implementation
-    model.set_attn_implementation("sdpa")
-    turns = list(_turns(model, samples))
-    model.set_attn_implementation(ours)
-    return iter(turns)
-
-
-def _turns(model, samples):
     for each in samples:
         ids = torch.tensor(each.ids)
-        logprobs = (model(ids[None]).logits[0, :-1] / 0.7).log_softmax(-1)
+        with own_attention(model):
+            logprobs = (model(ids[None]).logits[0, :-1] / 0.7).log_softmax(-1)
         chosen = logprobs.gather(1, ids[1:, None])[:, 0].double()
         for span in each.spans:
             yield span, chosen[span.start - 1 :][: len(span.logprobs)]

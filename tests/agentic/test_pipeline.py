@@ -231,7 +231,7 @@ def test_a_skipped_warm_up_and_a_later_gap_are_said(train, model_of, monkeypatch
     env = {"type": "toy_envs:Faulty", "args": {"fault": "boom", "every": 2**40}}
     log = Path(train(env, model_of("mistral")), "log.txt").read_text()
     assert "warmup-0-toy-0-0 failed" in log and "checked nothing" in log
-    assert "Step 1: the sampler's and trainer's log-probs differ" in log
+    assert "logprob_gap: at step 1" in log
 
 
 def test_the_saved_config_loads_again(train):
@@ -247,7 +247,7 @@ def test_the_saved_config_loads_again(train):
         ({"type": "toy_envs:Chater"}, None, "Did you mean Chatter"),
         ({"type": "time:Env"}, None, "time has no class Env"),
         ({"type": "pathlib:Path"}, None, "needs a reset and a step"),
-        ({"type": "agent:mine:solve"}, None, "not supported in this version"),
+        ({"type": "agent:mine:solve"}, None, "Can't import mine"),
         ({"args": {"txet": "a"}}, None, "Did you mean text"),
         ({"type": "toy_envs:Script"}, None, "observations"),
         ({"type": "frozen_lake", "eval_args": {"size": 5}}, None, "size 4 or 8"),

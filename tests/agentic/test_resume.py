@@ -31,8 +31,8 @@ def crash(train, run, monkeypatch):
     """Trains until the update of a step."""
 
     def until(step, *args, **sections):
-        def update(trainer, samples, now, real=Trainer.update):
-            return real(trainer, samples, now) if now < step else 1 / 0
+        def update(trainer, samples, now, watched, real=Trainer.update):
+            return real(trainer, samples, now, watched) if now < step else 1 / 0
 
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(Trainer, "update", update)

@@ -1,6 +1,7 @@
 """Tiny models and configs, and a plain transformers pass to check results against."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -96,6 +97,15 @@ def make_config(model_dir, env=None, **sections):
 def decided(model_dir, **sections):
     """A config as the workers get it."""
     return decide(make_config(model_dir, **sections), gpus=torch.cuda.device_count())
+
+
+@contextmanager
+def own_attention(model):
+    """transformers', for a trainer's model."""
+    ours = model.config._attn_implementation
+    model.set_attn_implementation("sdpa")
+    yield
+    model.set_attn_implementation(ours)
 
 
 @torch.no_grad()
