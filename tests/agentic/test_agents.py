@@ -82,6 +82,10 @@ def test_a_conversation_trains_as_one_sample_at_the_runs_temperature(train, isol
     assert main(["replay", run, episodes[0]["id"]]) == 0
 
 
+def test_a_reply_that_comes_back_cut_or_stripped_keeps_its_ids(play):
+    assert extends(play(agent("tidies"))) == [True, True]
+
+
 def test_branches_and_a_rewritten_history_keep_the_sampled_ids(train, llama):
     run, tokenizer = train(agent("branches")), AutoTokenizer.from_pretrained(llama)
     for episode in roll.read_episodes(run, 1):

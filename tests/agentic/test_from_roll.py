@@ -140,6 +140,17 @@ def test_the_printed_config_is_the_one_that_runs(file, convert, tmp_path):
             {"actor_train.model_args": {"lora_target": "q_proj,v_proj", "lora_rank": 4}},
             {"model.lora": {"rank": 4, "alpha": 8, "targets": ["q_proj", "v_proj"]}},
         ),
+        ({"actor_train.model_args.dtype": "float32"}, {"model.dtype": "float32"}),
+        ({"val_env_manager": {"tags": [], "num_env_groups": 0}}, {"envs.Lake.eval_episodes": 0}),
+        (
+            {"val_env_manager": {"tags": ["Lake", "Shop"], "num_groups_partition": [3, 0]}},
+            {"envs.Lake.eval_episodes": 6, "envs.Shop": None},
+        ),
+        ({"actor_train": ..., "adv_estimator": "magic"}, {"max_steps": 0, "algo": None}),
+        (
+            {"track_with": "wandb", "tracker_kwargs": {"api_key": "${oc.env:NOT_SET_ANYWHERE}"}},
+            {"track_with": ["wandb"]},
+        ),
         ({"rollout_batch_size": 24}, {"envs.Lake.groups": 2, "envs.Boxes.groups": 1}),
         (
             {"custom_envs.Lake": {"env_type": "game:GuessTheNumber-v0"}},
@@ -172,6 +183,7 @@ def test_a_setting(convert, changes, expected):
         ({"actor_train.device_mapping": "__import__('os').abort()"}, "device_mapping"),
         ({"actor_train.device_mapping": "list(range(0,99999999999))"}, "device_mapping"),
         ({"max_steps": "many"}, "max_steps"),
+        ({"pretrain": "${oc.env:NOT_SET_ANYWHERE}"}, "pretrain: "),
         ({"actor_infer": 3}, "actor_infer"),
         ({"train_env_manager": ...}, "no train_env_manager"),
     ],

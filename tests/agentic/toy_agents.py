@@ -32,6 +32,14 @@ async def chats(client, seed, turns=3):
     return sum(messages[-1].content.encode()) % 7 / 3
 
 
+async def tidies(client, seed):
+    messages = [user("Up")]
+    for stop in ([chr(code) for code in range(33, 127)], None, None):  # the first cuts it short
+        text = (await say(client, messages, stop=stop)).content.strip()
+        messages += [{"role": "assistant", "content": text or None}, user("Down")]
+    return 1.0
+
+
 async def branches(client, seed):
     root = [user("Row")]
     root.append(await say(client, root))

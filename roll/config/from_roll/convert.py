@@ -31,15 +31,16 @@ def convert(config: DictConfig) -> Converted:
     roles, values = read_roles(file, trains), _read_run(file, steps)
     values |= {"model": roles.model, **read_envs(file, trains)}
     values["rollout"] |= given(max_context=file.get("sequence_length", int), lag=_lag(file))
-    values["algo"], trainer = read_algo(file), roles.trainer
+    trainer = roles.trainer
     if trains:
+        values["algo"] = read_algo(file)
         epochs = values["algo"].get("epochs", 1)
         values["algo"]["minibatches"], rates = read_optimiser(file, values, roles.copies, epochs)
         trainer |= rates
     values |= given(sampler=roles.sampler, trainer=trainer) | {"cluster": roles.cluster}
     if file.refusals:
         raise ConfigError("\n  ".join(["we can't run this ROLL config:", *file.refusals]))
-    return Converted(values, _notes(file))
+    return Converted(values, _notes(file, trains))
 
 
 def _read_run(file: Source, steps: int) -> dict[str, Any]:
@@ -55,7 +56,8 @@ def _read_run(file: Source, steps: int) -> dict[str, Any]:
         tracker = "tensorboard"
     variables = {name: envs.get(name, Any) for name in envs.names() if name != "USE_MODELSCOPE"}
     if tracker == "wandb":
-        for name in ("api_key", "project", "entity", "name", "notes", "tags", "mode"):
+        variables |= given(WANDB_API_KEY=file["tracker_kwargs"].secret("api_key"))
+        for name in ("project", "entity", "name", "notes", "tags", "mode"):
             value = file["tracker_kwargs"].get(name, str | list[str])
             variables[f"WANDB_{name.upper()}"] = ",".join(value) if type(value) is list else value
     for name in file["tracker_kwargs"].names() * (tracker != "wandb"):
@@ -74,12 +76,14 @@ def _read_run(file: Source, steps: int) -> dict[str, Any]:
 def _lag(file: Source) -> int:
     if (age := file.get("async_generation_ratio", float, 0)) not in (0, 1):
         file.change("async_generation_ratio", "a batch is at most one step old: rollout.lag")
+    if age > 0 and "train_infer_correction" not in file:
+        file.change("async_generation_ratio", "old tokens get weights, up to algo.importance_cap")
     return int(age > 0)
 
 
-def _notes(file: Source) -> list[str]:
+def _notes(file: Source, trains: bool) -> list[str]:
     text, keys = str(OmegaConf.to_container(file.node)), defaultdict(list)
-    unread = {key: why_unread(key, text) for key in file.unread()}
+    unread = {key: why_unread(key, text, trains) for key in file.unread()}
     for key, reason in sorted((file.ignored | unread).items()):
         keys[reason].append(key)
     changed = [f"changed {change}" for change in dict.fromkeys(file.changes)]

@@ -29,7 +29,7 @@ def read_envs(file: Source, trains: bool) -> dict[str, Any]:
     if trains:
         val = file["val_env_manager"]
         groups = _counts(file, train, "rollout_batch_size", size)
-        played = _counts(file, val, "val_batch_size") if val.names() else {}
+        played = _counts(file, val, "val_batch_size") if val.get("tags", list[str]) else {}
     else:
         val, groups, played = train, {}, _counts(file, train, "rollout_batch_size")
         file.ignore("val_env_manager", "with no actor_train, only train_env_manager plays")
@@ -44,7 +44,7 @@ def read_envs(file: Source, trains: bool) -> dict[str, Any]:
         env = _env(file, custom[tag], train if tag in groups else val)
         envs[re.sub(r"[^\w.-]", "_", tag)] = env | counts
     for tag in set(custom.names()) - groups.keys() - played.keys():
-        custom.ignore(tag, "no manager's tags name it")
+        custom.ignore(tag, "no manager gives it an episode")
     every = max(0, file.get("eval_steps", int, 10)) if trains else None
     heat = _generating(file, train, "temperature", float)
     return {
@@ -74,7 +74,7 @@ def _counts(file: Source, manager: Source, key: str, group_size: int = 1) -> dic
     if any(episodes * weight % (sum(weights) * group_size) for weight in weights):
         shares = ", ".join(f"{count * group_size} of {tag}" for tag, count in counts.items())
         file.change(key, f"rounded to whole groups: {shares}")
-    return counts
+    return {tag: count for tag, count in counts.items() if count}
 
 
 def _generating(file: Source, manager: Source, name: str, kind: Any) -> Any:

@@ -22,14 +22,17 @@ _REASONS = {
     "sampler and trainer load one model, by the trainer's settings": "actor_infer.model_args.*",
     "our engine has no such setting, or the run sets it": "*.strategy_config.*",
     "the rest of the file leaves it without effect": """gamma lambd step_reward_gamma
-        *_reward_weight pg_clip* kl_loss_coef custom_envs.*.history_length *_template""",
+        *_reward_weight pg_clip* kl_loss_coef custom_envs.*.history_length *_template
+        val_batch_size val_env_manager.num_* *.lora_rank *.lora_alpha""",
 }
 
 
-def why_unread(key: str, file_text: str) -> str:
+def why_unread(key: str, file_text: str, trains: bool) -> str:
     if re.search(rf"\$\{{\s*{re.escape(key)}\b", file_text):
         return "a variable of yours, filled in where it is used"
     for reason, patterns in _REASONS.items():
         if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
             return reason
+    if not trains:
+        return "with no actor_train, we read only what decides how episodes are played"
     return "we don't know this key, so check that your experiment doesn't rest on it"

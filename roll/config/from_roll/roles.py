@@ -16,6 +16,7 @@ _DEVICES = re.compile(
     rf"\[(?P<each>{_NUMBERS}*)?,?\]|(list\()?range\((?P<ends>{_NUMBERS}{{0,2}})\)(?(2)\))"
 )
 _DTYPES = {"auto": None, "bf16": "bfloat16", "fp16": "bfloat16", "fp32": "float32"}
+_DTYPES |= {name: name for name in ("bfloat16", "float32")}
 _TRAINERS = {name: name for name in ("megatron_train", "fsdp2_train", "deepspeed_train")}
 _SAMPLERS = {"vllm": "vllm", "sglang": "vllm", "hf_infer": "torch"}
 _PROXIES = {name: name for name in ("policy", "random", "openai")}
@@ -147,7 +148,7 @@ def _proxy(file: Source, trains: bool) -> dict[str, Any]:
     settings = proxy["proxy_config"]
     server = given(
         base_url=settings.get("base_url", str),
-        api_key=settings.get("api_key", str),
+        api_key=settings.secret("api_key"),
         model=settings.get("model_name", str),
         retries=settings.get("max_retries", int),
         timeout=settings.get("timeout", float),

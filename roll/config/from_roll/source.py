@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from roll.errors import ConfigError
@@ -40,14 +41,23 @@ class Source:
 
     def get(self, name: str, kind: Any, default: Any = None) -> Any:
         self.used.add(self.prefix + name)
-        if (value := self.node.get(name)) is None:
-            return default
-        if isinstance(value, Container):
-            value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         try:
+            if (value := self.node.get(name)) is None:
+                return default
+            if isinstance(value, Container):
+                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             return TypeAdapter(kind, config=_AS_MEANT).validate_python(value)
+        except InterpolationResolutionError as error:
+            raise ConfigError(f"{self.prefix}{name}: {str(error).splitlines()[0]}") from None
         except ValidationError as error:
             raise ConfigError(f"{self.prefix}{name}: {error.errors()[0]['msg']}") from None
+
+    def secret(self, name: str) -> Any:
+        """A key's variable may be set only on the machine that runs the job."""
+        if OmegaConf.select(self.node, name, throw_on_resolution_failure=False) is None:
+            self.ignore(name, "it has no value here")
+            return None
+        return self.get(name, str)
 
     def choose(self, name: str, ours: dict[str, Any], default: str) -> Any:
         """What we have for the file's choice."""
