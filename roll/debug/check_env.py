@@ -22,7 +22,7 @@ from roll.records import Reply, Request, Slot, Split, Task
 from roll.rollout.players import player_for
 from roll.rollout.server_chat import ServerChat
 
-_SLOW = 0.25  # seconds a call
+_SLOW, _STALL = 0.25, 1  # seconds a call: on average, and more than once
 
 
 def check_env(config: Config) -> list[Finding]:
@@ -116,9 +116,10 @@ async def _repeats(trials: Trials, played: list[Trial]) -> AsyncIterator[Finding
         return
     if trials.split != "train":  # evaluation builds a new env for each episode
         return
-    for cut in sorted({1, len(first) // 2, max(1, len(first) - 2)}):
+    for cut in sorted({1, len(first) // 2, max(1, len(first) - 8)}):
         state = first[cut - 1].state
-        if difference := _difference(first[cut:], await trials.again(first[cut:], state)):
+        later = first[cut : cut + 32]
+        if difference := _difference(later, await trials.again(later, state)):
             cause = (
                 "get_state and set_state leave out something that it remembers"
                 if state
@@ -146,7 +147,7 @@ def _difference(ours: list[Trial], theirs: list[Trial]) -> str | None:
 
 
 def _constant_reward(trials: Trials, played: list[Trial]) -> Finding | None:
-    rewards = defaultdict(set)
+    rewards, played = defaultdict(set), [trial for trial in played if not trial.is_cut]
     for trial in played:
         rewards[trial.seed].add(trial.reward)
     if len(played) < 32 or any(len(each) > 1 for each in rewards.values()):
@@ -163,8 +164,9 @@ def _constant_reward(trials: Trials, played: list[Trial]) -> Finding | None:
 
 def _slow(trials: Trials) -> Finding | None:
     for method, times in trials.seconds.items():
-        usual = fmean(sorted(times)[:-1] or times)  # one call may have had something to load
-        if usual > min(_SLOW, trials.env.timeout / 2):
+        most = sorted(times)[:-1] or times  # one call may have had something to load
+        usual, half = fmean(most), trials.env.timeout / 2
+        if usual > min(_SLOW, half) or most[-1] > min(_STALL, half):
             return Finding(
                 "slow",
                 f"{method} takes {usual:.2g} s on average and at most {max(times):.2g} s, and "

@@ -62,4 +62,6 @@ class EnvHistory:
         if not (rewards := run.series(self.metric("reward"))):
             return False
         first, now = rewards[0], fmean(rewards[-RECENT:])
-        return could_learn and now >= min(high - 0.1 * (high - low), first + 0.4 * (high - first))
+        # Tasks may differ in their best reward. But one that still earns the worst isn't solved.
+        has_risen = now >= first + 0.4 * (high - first) and self.reward_range(RECENT)[0] > low
+        return could_learn and (has_risen or now >= high - 0.2 * (high - low))

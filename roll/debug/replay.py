@@ -5,7 +5,6 @@ import json
 import re
 from contextlib import closing
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 from roll.cluster.environment import environment
@@ -111,16 +110,14 @@ def _first_difference(config: Config, recorded: Record, replayed: Record) -> str
         return f"{where} differs in its {what}.\n  recorded: {then!r}\n  replayed: {now!r}"
 
     replayed = json.loads(json.dumps(replayed))
-    for number, (then, now) in enumerate(zip_longest(recorded["turns"], replayed["turns"]), 1):
-        if not (then and now):
-            ends = [(recorded, then), (replayed, now)]
-            states = [f"ended ({each['end']})" if not turn else "went on" for each, turn in ends]
-            return differs(f"Turn {number}", "being played at all", *states)
+    turns = list(zip(recorded["turns"], replayed["turns"], strict=False))
+    for number, (then, now) in enumerate(turns, 1):
         for what in ("observation", "images", "reward", "prompt_ids"):
             if (pair := (then.get(what), now.get(what)))[0] != pair[1]:
                 if what == "prompt_ids":
                     return differs(f"Turn {number}", "prompt", *(spell(config, i) for i in pair))
                 return differs(f"Turn {number}", what, *pair)
-    if recorded["end"] != replayed["end"]:
-        return differs(f"Turn {len(recorded['turns'])}", "ending", recorded["end"], replayed["end"])
+    ends = ["went on" if e["turns"][len(turns) :] else e["end"] for e in (recorded, replayed)]
+    if ends[0] != ends[1]:
+        return differs(f"Turn {len(turns)}" if turns else "The reset", "ending", *ends)
     return None

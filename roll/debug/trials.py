@@ -21,7 +21,7 @@ from roll.records import Slot, Split, Task
 from roll.seeds import first_training_seed
 
 _SECONDS, _MOST_EPISODES = 5, 2000  # to find a reward that varies
-_FEW_SECONDS, _FEW_EPISODES = 1.5, 64  # of those that are played several times more
+_FEW_SECONDS, _FEW_EPISODES = 1.5, 256  # of those that are played several times more
 _TRIES = 8  # on each seed
 ODD = ["", " ", "I am not sure.", "yes", "no", "0", "-1", "1.5", "a", "b", "é\n{x}", "no " * 60]
 _CODES = {
@@ -29,6 +29,11 @@ _CODES = {
     "ProtocolError": "bad_shape",
     "EnvTimeout": "slow",
 }
+_FORMAT = re.compile(r"<(\w+)>.*?</\1>|\\boxed\{", re.DOTALL)
+# With the caller's frame last, it was our call that didn't fit, and not one inside the env.
+_MISFIT = re.compile(
+    r"roll.envs.\w+\.py.*\nTypeError: (\S*\b(?:reset|step)\(\) [^\n]*)\Z", re.DOTALL
+)
 
 
 class Failure(Exception):
@@ -44,6 +49,7 @@ class Trial:
     outcomes: list[Outcome] = field(default_factory=list)  # reset's, then each step's
     state: bytes | None = None  # afterwards
     seconds: float = 0
+    is_cut: bool = False  # for lack of time, so its reward isn't the episode's
 
     @property
     def reward(self) -> float:
@@ -67,8 +73,8 @@ class Trials:
         varies = False
 
         async def choose(trial: Trial) -> str | None:
-            is_late = time.monotonic() - start > _SECONDS and trial.actions
-            return None if is_late else await self._make_up(env, trial)
+            trial.is_cut = time.monotonic() - start > _SECONDS and bool(trial.actions)
+            return None if trial.is_cut else await self._make_up(env, trial)
 
         try:
             for number in count():
@@ -78,7 +84,7 @@ class Trials:
                 earlier = [each for each in played[-_TRIES:] if each.seed == trial.seed]
                 varies = varies or trial.reward != earlier[0].reward
                 is_late = time.monotonic() - start > _SECONDS and number
-                if is_late or len(played) >= (4 * _FEW_EPISODES if varies else _MOST_EPISODES):
+                if is_late or len(played) >= (_FEW_EPISODES if varies else _MOST_EPISODES):
                     break
         finally:
             await env.close()
@@ -149,9 +155,24 @@ class Trials:
         first, last = trial.outcomes[0], trial.outcomes[-1]
         texts: list[Any] = [self.env.system_prompt, first.system, first.instruction]
         shown = " ".join([*filter(None, texts), *(as_text(o.observation) for o in (first, last))])
-        if kind < 0.6 and (words := re.findall(r"\w+", shown[-4000:])):
-            return self._random.choice(words)
-        return str(self._random.randrange(21)) if kind < 0.85 else self._random.choice(ODD)
+        if kind >= 0.85:
+            return self._random.choice(ODD)
+        words = re.findall(r"\w+", shown[-4000:])
+        reply = self._random.choice(words) if kind < 0.5 and words else self._number(words)
+        if (
+            formats := _FORMAT.findall(shown[:2000] + shown[-2000:])
+        ) and self._random.random() < 0.7:
+            tag = self._random.choice(formats)
+            return f"<{tag}>{reply}</{tag}>" if tag else f"\\boxed{{{reply}}}"
+        return reply
+
+    def _number(self, words: list[str]) -> str:
+        """A guess, or the answer to a small sum."""
+        guesses = [self._random.randrange(21), self._random.randrange(101)]
+        if numbers := [int(word) for word in words if word.isdecimal() and len(word) < 10]:
+            a, b = self._random.choices(numbers, k=2)
+            guesses += [a + b, a - b, a * b]
+        return str(self._random.choice(guesses))
 
 
 def explain(text: str, doing: str, has_state: bool = False) -> Failure:
@@ -163,4 +184,6 @@ def explain(text: str, doing: str, has_state: bool = False) -> Failure:
     if ours := re.search(rf"^roll[\w.]*\.({'|'.join(_CODES)}): (.*)\Z", text, re.MULTILINE):
         advice = " Speed it up, or raise its timeout." * (ours[1] == "EnvTimeout")
         return Failure(_CODES[ours[1]], f"{doing} failed: {ours[2]}.{advice}")
+    if misfit := _MISFIT.search(place):
+        return Failure("bad_shape", f"it must have reset(seed) and step(action), but {misfit[1]}.")
     return Failure("env_errors", f"{doing} raised, which ends an episode with `error`:\n{place}")

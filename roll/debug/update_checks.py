@@ -37,19 +37,16 @@ def entropy_collapse(run: History) -> str | None:
 
 
 def clip_saturated(run: History) -> str | None:
-    if (updates := run.config.algo.epochs * run.config.algo.minibatches) == 1:
-        return None
-    later = updates / (updates - 1)  # a batch's first optimiser step can't be clipped
-    shares = {step: x * later for step, x in run.by_step("policy/clip_fraction").items()}
+    shares = run.by_step("policy/clip_fraction")
     for step in shares:
         window = [shares[s] for s in range(step - RECENT + 1, step + 1) if s in shares]
         has_lasted = len(window) == min(RECENT, len(shares) if run.is_over else RECENT)
-        if has_lasted and fmean(window) > 0.3:
+        if has_lasted and fmean(window) > 0.25:
             return (
-                f"around step {step}, {fmean(window):.0%} of the tokens were clipped after each "
-                "batch's first optimiser step, so the policy leaves the trust region and the later "
-                "steps are wasted. Lower trainer.lr, algo.epochs or algo.minibatches, or widen "
-                "algo.clip_low and algo.clip_high."
+                f"around step {step}, {fmean(window):.0%} of the tokens were clipped, so the "
+                "policy leaves the trust region and each batch's later optimiser steps are wasted. "
+                "Lower trainer.lr, algo.epochs or algo.minibatches, or widen algo.clip_low and "
+                "algo.clip_high."
             )
     return None
 
@@ -59,8 +56,10 @@ def kl_spike(run: History) -> str | None:
         earlier: list[float] = []
         for step, kl in run.by_step(name).items():
             usual = median(earlier[-10:] or [0])
+            largest = max(earlier, default=0)
+            is_sudden = sum(map(bool, earlier)) >= RECENT and kl > max(1, 20 * largest)
             # The distance to the first model grows as it learns, so only a leap counts there.
-            if kl > (max(5, 10 * max(earlier, default=0)) if name == "policy/kl" else _LEAP):
+            if is_sudden or kl > (max(5, 10 * largest) if name == "policy/kl" else _LEAP):
                 return (
                     f"{name} is {kl:.3g} at step {step}"
                     + f", after about {usual:.2g} before" * bool(earlier)
@@ -79,16 +78,19 @@ def gradient_spike(run: History) -> str | None:
     for step, skipped in run.by_step("policy/skipped_updates").items():
         if skipped:
             return f"at step {step} the gradient was not finite, and was not applied. {advice}"
-    earlier: list[float] = []
-    largest = run.config.trainer.max_grad_norm / 3  # below the clip it does no harm
-    for step, norm in run.by_step("policy/grad_norm").items():
-        if len(earlier) > 1 and norm > 3 * largest and norm > 10 * (usual := median(earlier[-20:])):
+    norms = {step: norm for step, norm in run.by_step("policy/grad_norm").items() if norm}
+    sizes, clip = list(norms.values()), run.config.trainer.max_grad_norm
+    for index, (step, norm) in enumerate(norms.items()):
+        # The first two have no past to judge by, and are often the largest in a healthy run.
+        others = sizes[:index] if index > 1 else sizes[:index] + sizes[2:5]
+        if len(others) < 2 or (index < 2 and norm < 100 * max(1, *others)):
+            continue
+        usual = median(others[-20:])
+        if norm > max(3 * max(others), 10 * usual, clip):  # below the clip it does no harm
             return (
-                f"the gradient's norm is {norm:.3g} at step {step}, after about {usual:.2g}. "
+                f"the gradient's norm is {norm:.3g} at step {step}, and usually {usual:.2g}. "
                 + advice
             )
-        earlier += [norm] * bool(norm)
-        largest = max(largest, norm)
     return None
 
 

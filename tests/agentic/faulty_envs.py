@@ -31,6 +31,16 @@ class NoInfo(Cue):
         return super().reset(seed)[0]
 
 
+class NoSeed(Cue):
+    def reset(self):
+        return super().reset(0)
+
+
+class CallsItWrongly(Cue):
+    def reset(self, seed):
+        return super().reset()
+
+
 class RareNan(Cue):
     def reset(self, seed):
         self.seed = seed
@@ -52,6 +62,12 @@ class Forgetful(Cue):
     def reset(self, seed):
         self.played += 1
         return f"{super().reset(seed)[0]} {self.played // 3}", {}
+
+
+class LateCurriculum(Forgetful):
+    def reset(self, seed):
+        super().reset(seed)
+        return self.cue + " b" * (self.played > 100), {}
 
 
 class HalfSaved(Forgetful):
@@ -81,6 +97,23 @@ class Flat(Cue):
         return "which", 0.0, True, False, {}
 
 
+class Toll(Cue):
+    def step(self, action):
+        return "which", -0.1, False, False, {}
+
+
+class TaggedSum:
+    """Healthy, though no word that it shows is a right reply."""
+
+    def reset(self, seed):
+        a, b = random.Random(seed).sample(range(100, 999), 2)
+        self.answer = f"<answer>{a + b}</answer>"
+        return f"{a} + {b}?", {"env_instruction": "Reply as <answer>...</answer>"}
+
+    def step(self, action):
+        return "", float(action == self.answer), True, False, {}
+
+
 class Slow(Cue):
     def step(self, action):
         time.sleep(0.3)
@@ -90,6 +123,17 @@ class Slow(Cue):
 class BySeed(Cue):
     def step(self, action):
         return "which", float(self.cue == "a"), True, False, {}
+
+
+class Blind(Cue):
+    """One fixed reply earns half, and no metric says that this is a failure."""
+
+    def reset(self, seed):
+        super().reset(seed)
+        return "which", {}
+
+    def step(self, action):
+        return *super().step(action)[:-1], {}
 
 
 class Picky(Cue):

@@ -30,12 +30,16 @@ def check(tmp_path, capsys, monkeypatch):
     [
         ("OldShape", "bad_shape"),
         ("NoInfo", "bad_shape"),
+        ("NoSeed", "bad_shape"),
+        ("CallsItWrongly", "env_errors"),
         ("RareNan", "bad_reward"),
         ("Unseeded", "seed_ignored"),
         ("Forgetful", "state_lost"),
+        ("LateCurriculum", "state_lost"),
         ("HalfSaved", "state_lost"),
         ("SeedsTheGlobals", "global_rng"),
         ("Flat", "constant_reward"),
+        ("Toll", "constant_reward"),
         ("BySeed", "constant_reward"),
         ("Slow", "slow"),
         ("Flaky", "env_errors"),
@@ -52,6 +56,10 @@ def test_a_fault_in_the_envs_own_process(check):
 @pytest.mark.parametrize("type", ["faulty_envs:Cue", "faulty_envs:Saved", "frozen_lake", "recall"])
 def test_a_healthy_env(check, type):
     assert check(type) == []
+
+
+def test_replies_follow_the_format_shown(check):
+    assert check("faulty_envs:TaggedSum") == []
 
 
 def test_the_global_generators_are_no_fault_inline(check):

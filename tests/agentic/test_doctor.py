@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tiny import read_metrics
+from tiny import make_config, read_metrics
 
 from roll.cli import main
+from roll.debug import doctor
+from roll.debug.history import History
 from roll.samplers.torch_sampler import TorchSampler
 
 CUE = {"type": "faulty_envs:Cue", "groups": 8, "max_new_tokens": 1, "isolation": "inline"}
@@ -45,6 +47,7 @@ PLANTED = [
     ("context_full", "rollout.max_context", env("Endless") | {"rollout": {"max_context": 30}}),
     ("env_errors", "envs.toy.timeout", env("Flaky")),
     ("entropy_collapse", "trainer.lr", {"trainer": {"lr": 0.3}, "max_steps": 8}),
+    ("entropy_collapse", "trainer.lr", env("Blind") | {"trainer": {"lr": 0.1}, "max_steps": 12}),
     ("kl_spike", "trainer.lr", {"trainer": {"lr": 1.0}, "max_steps": 2}),
     ("clip_saturated", "algo.epochs", {"algo": {"epochs": 8, "clip_low": 0.01, "clip_high": 0.01}}),
     (
@@ -77,11 +80,31 @@ def test_a_sampler_at_another_temperature(diagnose, monkeypatch):
     assert list(diagnose(max_steps=2)) == ["logprob_gap"]
 
 
-@pytest.mark.parametrize("algo", [{}, GAE, {"epochs": 2, "minibatches": 2}])
-def test_a_solved_task_with_one_token_replies_is_healthy(diagnose, tmp_path, algo):
-    assert diagnose(max_steps=40, algo=algo, trainer={"lr": 0.002 / 2 ** len(algo)}) == {}
+@pytest.mark.parametrize(
+    ("algo", "lr"), [({}, 0.002), (GAE, 0.003), ({"epochs": 2, "minibatches": 2}, 0.0005)]
+)
+def test_a_solved_task_with_one_token_replies_is_healthy(diagnose, tmp_path, algo, lr):
+    assert diagnose(max_steps=40, algo=algo, trainer={"lr": lr}) == {}
     last = read_metrics(tmp_path / "run0")[-1]
     assert last["train/success"] > 0.95 and last["policy/entropy"] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "codes"),
+    [
+        ("grad_norm", [2, 26000, 2.7, 2.6], ["gradient_spike"]),
+        ("grad_norm", [26000, 2, 2.7, 2.6], ["gradient_spike"]),
+        ("grad_norm", [40, 9, 2, 1, 0.01, 0, 0.01, 3], []),
+        ("grad_norm", [2, 1, 1e-4, 1e-5], []),
+        ("step_kl", [0.02, 0.01, 0.01, 1.5], ["kl_spike"]),
+        ("step_kl", [0, 0, 0, 1.5], []),  # the first batch with a reward
+        ("clip_fraction", [0.2, 0.16, 0.3, 0.12, 0.05], []),  # a quick start
+    ],
+)
+def test_a_curve(metric, values, codes):
+    rows = [{"step": step, f"policy/{metric}": x} for step, x in enumerate(values, 1)]
+    run = History(make_config("never/loaded", algo={"epochs": 2}), rows, is_over=True)
+    assert [code for code, _ in doctor.diagnose(run)] == codes
 
 
 def test_a_folder_that_is_no_run(tmp_path, capsys):

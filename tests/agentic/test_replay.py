@@ -49,6 +49,10 @@ def test_the_first_turn_that_differs_is_named(train, replay, monkeypatch):
     status, said = replay(run, "train-1-toy-0-0")
     assert status == 1 and "Turn 2 differs in its observation" in said and "!'" in said
 
+    monkeypatch.setattr(toy_envs.Chatter, "step", lambda self, action: 1 / 0)
+    status, said = replay(run, "train-1-toy-0-0")
+    assert status == 1 and "Turn 1 differs" in said and "ZeroDivisionError" in said
+
 
 def test_a_failure_happens_again_with_its_traceback(train, replay):
     run = train({"type": "toy_envs:Faulty", "args": {"fault": "boom"}, "groups": 4}, max_steps=1)
