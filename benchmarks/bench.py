@@ -21,13 +21,13 @@ def ours(name: str, steps: int, **sections: object) -> dict:
     (group_size, env), model = WORKLOADS[name], model_for(name)
     config = {"model": {"path": model}, "envs": {name: env}, "max_steps": steps + 1}
     config |= {"device": "cpu", "rollout": {"group_size": group_size}} | sections
-    shape, before = AutoConfig.from_pretrained(model), matrix_rate()
+    shape, before = AutoConfig.from_pretrained(model), matrix_rate(onednn=True)
     with tempfile.TemporaryDirectory() as folder:
         rows, memory = train(config, folder)
         for row in rows:
             turns = turns_of(roll.read_episodes(f"{folder}/run", row["step"]))
             row["distinct"], row["operations"] = needed(shape, turns)
-    rate = max(before, matrix_rate())
+    rate = max(before, matrix_rate(onednn=True), plain := matrix_rate())
 
     def efficiency(phase: str, passes: int) -> float:
         return median(passes * row["operations"] / rate / row[f"time/{phase}"] for row in rows)
@@ -35,7 +35,7 @@ def ours(name: str, steps: int, **sections: object) -> dict:
     return {
         "seconds": {phase: middle(rows, f"time/{metric}") for phase, metric in PHASES.items()},
         "efficiency": {"rollout": efficiency("rollout", 1), "update": efficiency("train", 3)},
-        "matrix_gflops": rate / 1e9,
+        "matrix_gflops": {"best": rate / 1e9, "torch_mm": plain / 1e9},
         "distinct_share": median(row["distinct"] / row["tokens/total"] for row in rows),
         "sampled_tokens": fmean(row["tokens/trained"] for row in rows),
         "entropy": middle(rows, "policy/entropy"),
@@ -53,6 +53,9 @@ def compare(name: str, args: argparse.Namespace) -> dict:
         line, memory = run_python("peer.py", name, "--steps", args.steps)
         found["trl"] = json.loads(line) | {"peak_gb": memory}
         found = {"speedup": found["trl"]["step"] / step} | found
+    if "trl" not in args.skip and "trl_onednn" not in args.skip:
+        line, _ = run_python("peer.py", name, "--steps", args.steps, "--onednn")
+        found["speedup_with_equal_products"] = json.loads(line)["step"] / step
     return found
 
 
@@ -60,7 +63,7 @@ def main() -> None:
     parts = dict.fromkeys(WORKLOADS, compare) | costs.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--skip", nargs="+", choices=["trl", "ray"], default=[])
+    parser.add_argument("--skip", nargs="+", choices=["trl", "trl_onednn", "ray"], default=[])
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that isn't")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for both sides

@@ -10,6 +10,8 @@ from statistics import median
 
 import torch
 
+from roll.model.linear import use_onednn
+
 HERE = Path(__file__).parent
 
 
@@ -38,12 +40,15 @@ def middle(steps: list[dict], name: str) -> float:
     return median(step[name] for step in steps)
 
 
-def matrix_rate(size: int = 2048, **kind: object) -> float:
+def matrix_rate(size: int = 2048, onednn: bool = False, **kind: object) -> float:
     """Operations a second in a large matrix product: the best of ten, so the floor is strict."""
     matrix, times = torch.randn(size, size, **kind), []
+    layer = torch.nn.Linear(size, size, bias=False, **kind).requires_grad_(False)
+    if onednn:
+        use_onednn(layer)
     for _ in range(10):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # which waits for a GPU
+        layer(matrix)[0, 0].item()  # which waits for a GPU
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 

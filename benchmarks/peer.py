@@ -14,6 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from workloads import WORKLOADS, model_for, opening, seam
 
 import roll
+from roll.model.linear import use_onednn
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
@@ -65,10 +66,14 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that isn't")
     parser.add_argument("--microbatch", type=int, default=8)
+    parser.add_argument("--onednn", action="store_true", help="lend it our linear layers")
     args = parser.parse_args()
     (group_size, env), folder = WORKLOADS[args.workload], model_for(args.workload)
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     loop, seeds = Loop(env, tokenizer), range(env["groups"] * (args.steps + 1))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if args.onednn:
+        use_onednn(model)
     with tempfile.TemporaryDirectory() as output:
         settings = GRPOConfig(
             output_dir=output,
@@ -88,7 +93,7 @@ def main() -> None:
             report_to="none",
         )
         GRPOTrainer(
-            model=AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
+            model=model,
             processing_class=tokenizer,
             args=settings,
             train_dataset=Dataset.from_dict({"prompt": [*map(str, seeds)]}),

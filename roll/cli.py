@@ -145,7 +145,7 @@ def _convert(file: str) -> int:
     check_envs({n: e for n, e in config.envs.items() if has_gem or not e.type.startswith("gem:")})
     values, secrets = without_hidden(Redactor(values)(values))
     notes += [f"left out {key}: it holds a secret, so give it as an override" for key in secrets]
-    print(as_yaml(values), end="")
+    sys.stdout.buffer.write(as_yaml(values).encode())  # as Hydra reads it, whatever the locale
     print(*notes, sep="\n", file=sys.stderr)
     return 0
 

@@ -45,6 +45,7 @@ _DEFAULT_ENVS = {
     # Actors reuse the memory of freed tensors, and don't fault it in again at every step.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "RAY_DEDUP_LOGS": "0",  # Ray would hold back a line that another worker has just logged too
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use the interpreter that Ray runs on
 }
 _FOR_DEBUGGING = ("ROLL_LOG_LEVEL", "RAY_PROFILING", "RAY_DEBUG", "PYTHONBREAKPOINT")

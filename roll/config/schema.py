@@ -331,7 +331,7 @@ class Config(Section):
     def _can_train(self) -> Self:
         if self.max_steps and self.algo.mean_scope == "group" and self.rollout.group_size < 2:
             raise ValueError(
-                f"algo.estimator: {self.algo.estimator} compares the episodes of a group, "
+                f"{self.algo.estimator} compares the episodes of a group here (algo.mean_over), "
                 "so rollout.group_size must be at least 2"
             )
         if self.rollout.drop_uniform_groups and self.rollout.group_size < 2:

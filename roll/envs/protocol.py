@@ -52,6 +52,9 @@ def read_reset(result: Any) -> Outcome:
 def read_step(result: Any) -> Outcome:
     names = ("observation", "reward", "terminated", "truncated", "info")
     observation, reward, terminated, truncated, info = _unpack(result, "step", *names)
+    for name, flag in {"terminated": terminated, "truncated": truncated}.items():
+        if isinstance(flag, str | float | int) and flag not in (0, 1):  # likely in the wrong place
+            raise ProtocolError(f"step gave {flag!r:.40} as {name}, which must be True or False")
     unseen = terminated or (truncated and observation is None)
     return Outcome(
         observation="" if unseen else _observation(observation),

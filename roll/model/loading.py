@@ -19,6 +19,7 @@ from roll.errors import ConfigError
 from roll.model import blocks
 from roll.model.files import unusable_model
 from roll.model.images import ImageReader
+from roll.model.linear import use_onednn
 from roll.model.text import load_tokenizer
 from roll.model.vision import FLAT, ON_A_GRID
 
@@ -55,6 +56,8 @@ def load_model(config: Config, model_dir: str) -> Any:
             f"model.path: the weights lack {', '.join(wrong[:10])} "
             "in the shape that config.json gives"
         )
+    if config.device == "cpu":
+        use_onednn(model)
     return model.eval()  # in the trainer too: dropout would part it from the sampler
 
 

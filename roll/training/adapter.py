@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from roll.config.schema import Config
 from roll.errors import ConfigError, suggest
+from roll.model.linear import Linear
 from roll.seeds import derive_seed
 
 
@@ -55,7 +56,7 @@ def _find_targets(model: Any, targets: list[str]) -> list[str]:
     linear = [
         name
         for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Conv1D)
+        if type(layer) in (nn.Linear, Linear, Conv1D)
         and layer is not model.get_output_embeddings()
         and layer.weight.requires_grad  # not a frozen vision tower
     ]

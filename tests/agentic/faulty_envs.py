@@ -26,6 +26,11 @@ class OldShape(Cue):
         return "which", 1.0, True, {}
 
 
+class Swapped(Cue):
+    def step(self, action):
+        return "which", True, 0.5, False, {}
+
+
 class NoInfo(Cue):
     def reset(self, seed):
         return super().reset(seed)[0]

@@ -29,6 +29,7 @@ def check(tmp_path, capsys, monkeypatch):
     ("env", "code"),
     [
         ("OldShape", "bad_shape"),
+        ("Swapped", "bad_shape"),
         ("NoInfo", "bad_shape"),
         ("NoSeed", "bad_shape"),
         ("CallsItWrongly", "env_errors"),

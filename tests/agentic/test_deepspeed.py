@@ -97,6 +97,13 @@ def test_one_long_sample_against_many_packs(on_ranks, model_of, stage):
     check(on_ranks, tied, samples, trainer, function=in_small_chunks)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_layers_wide_enough_for_onednn(on_ranks, model_of, stage):
+    wide = model_of("llama", hidden_size=256, intermediate_size=256, mlp_bias=True)
+    freed_at_once = {"stage3_max_reuse_distance": 0}
+    check(on_ranks, wide, branching_samples(0), sharded(stage, freed_at_once, pack_tokens=20), 1e-4)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_lora_on_two_ranks(on_ranks, llama, stage):
     model = {"lora": {"rank": 4}}

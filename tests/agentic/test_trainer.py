@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from roll.algo.samples import minibatches
 from roll.cluster.meeting import Rank
-from roll.model import blocks, forward
+from roll.model import blocks, forward, linear
 from roll.training.trainer import Trainer
 
 
@@ -61,6 +61,21 @@ def plain_gradient(model_dir, policy, samples):
             loss += 0.5 * (value - span.value_target) ** 2 / turns
         loss.backward()
     return flat(trained(policy), lambda p: p.grad)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 37])
+@pytest.mark.parametrize("bias", [False, True])
+def test_onednn_gives_torchs_products_and_gradients(rows, bias):
+    layer, inputs = torch.nn.Linear(300, 257, bias), torch.randn(2, 300, rows).mT.requires_grad_()
+
+    def results():
+        output = layer(inputs)
+        return output, *torch.autograd.grad(output.sin().sum(), [inputs, *layer.parameters()])
+
+    expected = results()
+    linear.use_onednn(layer)
+    assert type(layer) is linear.Linear or not torch.backends.mkl.is_available()
+    torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
