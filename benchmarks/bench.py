@@ -29,12 +29,17 @@ def ours(name: str, steps: int, **sections: object) -> dict:
             row["distinct"], row["operations"] = needed(shape, turns)
     rate = max(before, matrix_rate(onednn=True), plain := matrix_rate())
 
-    def efficiency(phase: str, passes: int) -> float:
-        return median(passes * row["operations"] / rate / row[f"time/{phase}"] for row in rows)
+    def efficiency(rate: float) -> dict:
+        floors = [(row["operations"] / rate, row) for row in rows]
+        return {
+            "rollout": median(floor / row["time/rollout"] for floor, row in floors),
+            "update": median(3 * floor / row["time/train"] for floor, row in floors),
+        }
 
     return {
         "seconds": {phase: middle(rows, f"time/{metric}") for phase, metric in PHASES.items()},
-        "efficiency": {"rollout": efficiency("rollout", 1), "update": efficiency("train", 3)},
+        "efficiency": efficiency(rate),
+        "efficiency_at_torch_mm": efficiency(plain),
         "matrix_gflops": {"best": rate / 1e9, "torch_mm": plain / 1e9},
         "distinct_share": median(row["distinct"] / row["tokens/total"] for row in rows),
         "sampled_tokens": fmean(row["tokens/trained"] for row in rows),
@@ -53,7 +58,7 @@ def compare(name: str, args: argparse.Namespace) -> dict:
         line, memory = run_python("peer.py", name, "--steps", args.steps)
         found["trl"] = json.loads(line) | {"peak_gb": memory}
         found = {"speedup": found["trl"]["step"] / step} | found
-    if "trl" not in args.skip and "trl_onednn" not in args.skip:
+    if args.equal_products:
         line, _ = run_python("peer.py", name, "--steps", args.steps, "--onednn")
         found["speedup_with_equal_products"] = json.loads(line)["step"] / step
     return found
@@ -63,7 +68,8 @@ def main() -> None:
     parts = dict.fromkeys(WORKLOADS, compare) | costs.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--skip", nargs="+", choices=["trl", "trl_onednn", "ray"], default=[])
+    parser.add_argument("--skip", nargs="+", choices=["trl", "ray"], default=[])
+    parser.add_argument("--equal-products", action="store_true", help="TRL with oneDNN too")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that isn't")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for both sides

@@ -15,6 +15,7 @@ from workloads import WORKLOADS, model_for, opening, seam
 
 import roll
 from roll.model.linear import use_onednn
+from roll.model.loading import keep_freed_memory
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 
@@ -71,6 +72,7 @@ def main() -> None:
     (group_size, env), folder = WORKLOADS[args.workload], model_for(args.workload)
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     loop, seeds = Loop(env, tokenizer), range(env["groups"] * (args.steps + 1))
+    keep_freed_memory()  # as we do
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if args.onednn:
         use_onednn(model)

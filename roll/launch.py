@@ -42,9 +42,6 @@ log = logging.getLogger(__name__)
 _DEFAULT_ENVS = {
     # torch's threads spin while they wait, which on shared cores slows a run many times over.
     "GOMP_SPINCOUNT": "5000",
-    # Actors reuse the memory of freed tensors, and don't fault it in again at every step.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "RAY_DEDUP_LOGS": "0",  # Ray would hold back a line that another worker has just logged too
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use the interpreter that Ray runs on
 }

@@ -83,4 +83,5 @@ def next_token_logprobs(model: Any, hidden: Tensor, temperature: float | Tensor)
 def to_logprobs(model: Any, logits: Tensor, temperature: float | Tensor) -> Tensor:
     if model.images:
         logits[:, model.images.token] += IMAGE_TOKEN_BIAS
-    return torch.log_softmax(logits * (1 / temperature), dim=-1)
+    is_one = not isinstance(temperature, Tensor) and temperature == 1
+    return torch.log_softmax(logits if is_one else logits * (1 / temperature), dim=-1)

@@ -1,6 +1,8 @@
 """Loads and exports a transformers model, and reads how its layers attend."""
 
+import ctypes
 import os
+import platform
 import shutil
 from pathlib import Path
 from typing import Any
@@ -28,12 +30,21 @@ def set_up_torch(device: str, threads: int | None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
     if device != "cuda":
+        keep_freed_memory()
         return torch.device("cpu")
     # A GPU otherwise adds up gradients in any order, and runs would not repeat.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return torch.device("cuda", 0)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each large tensor's pages back, and every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        mmap_max, trim_threshold = -4, -1  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 def load_model(config: Config, model_dir: str) -> Any:

@@ -14,12 +14,12 @@ from roll.model.forward import next_token_logprobs, rows_at_once
 class Head(nn.Module):
     """Applies the output layer once for each distinct position, a chunk at a time."""
 
-    def __init__(self, model: Any, temperature: float) -> None:
+    def __init__(self, model: Any, temperature: float, trains_entropy: bool = False) -> None:
         super().__init__()
         layer = model.get_output_embeddings()
         # Listed here, they are gathered by ZeRO-3 once for all chunks.
         self.weight, self.bias = layer.weight, layer.bias
-        self._width = layer.out_features
+        self._width, self._trains_entropy = layer.out_features, trains_entropy
         self._rows_at_once = partial(rows_at_once, model)
         self._logprobs = partial(next_token_logprobs, model, temperature=temperature)
 
@@ -42,4 +42,5 @@ class Head(nn.Module):
 
     def _score_chunk(self, hidden: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = self._logprobs(hidden)
-        return logprobs.flatten().index_select(0, cells), entropy(logprobs)
+        entropies = entropy(logprobs if self._trains_entropy else logprobs.detach())
+        return logprobs.flatten().index_select(0, cells), entropies

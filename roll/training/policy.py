@@ -38,7 +38,7 @@ class Policy(nn.Module):
     def __init__(self, model: Any, config: Config, adapter: Any) -> None:
         super().__init__()
         self.model, self._adapter = model, adapter
-        self.head = Head(model, config.rollout.temperature)
+        self.head = Head(model, config.rollout.temperature, bool(config.algo.entropy_coef))
         self._kept: tuple[Pack, Tensor] | None = None
         self.value_head = None
         if config.algo.estimator == "gae":
