@@ -38,6 +38,8 @@ class Host:
         os.environ.update(variables)
         if "PYTHONBREAKPOINT" not in variables:
             sys.breakpointhook = ray.util.rpdb.set_trace
+        with open(os.devnull) as nothing:  # else plain pdb waits unseen on the driver's terminal
+            os.dup2(nothing.fileno(), 0)
         breakpoints.listen(self._advise)
         if beside_driver := ray.get_runtime_context().get_node_id() == driver_node:
             os.chdir(folder)

@@ -35,7 +35,7 @@ class _Product(torch.autograd.Function):
         return _times_transposed(rows, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
         gradient, rows = gradient.contiguous(), rows.contiguous()
         return (

@@ -1,9 +1,12 @@
-"""The shipped configs for real tasks, each for one step with a tiny model."""
+"""The shipped configs, each for one step with a tiny model. test_layout.py runs the GPU's."""
 
 import json
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from commands import finish
 from tiny import read_metrics
 from tiny_vision import make_vision_model
 
@@ -24,6 +27,26 @@ def run(llama, tmp_path):
         return [roll.read_episodes(folder, 1, split) for split in ("train", "eval")]
 
     return one_step
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo"])
+def test_frozen_lake(run, name):
+    [first, *_], _ = run(name, "~cluster")
+    assert first["turns"][0]["observation"].startswith("Row ")
+
+
+def test_the_agent_example(run, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2] / "examples/agent")
+    [first, *_], _ = run("agent", "eval.every=1")
+    assert len(first["turns"]) == 2
+
+
+@pytest.mark.slow
+def test_sweep_lr(start, llama, tmp_path):
+    small = [f"model.path={llama}", "max_steps=1", "envs.lake.groups=1", "output_dir=run"]
+    finish(start(*small, command=[sys.executable, "-m", "roll", "sweep", "--config-name=sweep_lr"]))
+    trials = sorted((tmp_path / "run").glob("trial-*"))
+    assert [read_metrics(trial)[1]["policy/lr"] for trial in trials] == [1e-6, 3e-5]
 
 
 def test_sokoban(run):
