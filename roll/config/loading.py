@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import hydra
 import yaml
@@ -22,7 +22,7 @@ from pydantic import ValidationError
 
 from roll.config.from_roll.convert import Converted, convert, is_rolls
 from roll.config.messages import all_keys, explain
-from roll.config.schema import AlgoConfig, ClusterConfig, Config, EnvConfig
+from roll.config.schema import AlgoConfig, Config, EnvConfig
 from roll.config.secrets import Redactor
 from roll.errors import ConfigError, suggest
 
@@ -169,21 +169,25 @@ def _apply(override: Override, config: DictConfig) -> None:
 def _resolve(config: DictConfig) -> dict[str, Any]:
     """Fills in the defaults first, since ${...} may refer to them."""
     given: Any = OmegaConf.to_container(config)
-    defaults = _defaults(Config)
     if "algo" in given:
         given["algo"] = AlgoConfig.with_own_defaults(given["algo"])  # type: ignore[operator]
-    if isinstance(given.get("cluster"), dict):
-        defaults["cluster"] = _defaults(ClusterConfig)
+    defaults = _defaults(Config, given)
     if isinstance(given.get("envs"), dict):
-        defaults["envs"] = {name: _defaults(EnvConfig) for name in given["envs"]}
+        defaults["envs"] = {name: _defaults(EnvConfig, {}) for name in given["envs"]}
     merged = OmegaConf.create(_overlay(defaults, given))
     values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     return values
 
 
-def _defaults(section: Any) -> dict[str, Any]:
+def _defaults(section: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """With those of each section that is given, even if it is required or `null` by default."""
     optional = [name for name, field in section.model_fields.items() if not field.is_required()]
-    return section.model_construct().model_dump(include=set(optional))
+    defaults = section.model_construct().model_dump(include=set(optional))
+    for name, field in section.model_fields.items():
+        inner = (get_args(field.annotation) or [field.annotation])[0]
+        if hasattr(inner, "model_fields") and isinstance(given.get(name), dict):
+            defaults[name] = _defaults(inner, given[name])
+    return defaults
 
 
 def _overlay(defaults: Any, given: Any) -> Any:

@@ -50,7 +50,7 @@ def check_unused(files: Files) -> None:
 
 def as_first_decided(config: Config, saved: Config) -> Config:
     """What the config leaves open stays as it was, whatever this machine would choose."""
-    values, first = config.model_dump(), dict(_leaves(saved.model_dump()))
+    values, first = config.model_dump(), dict(leaves(saved.model_dump()))
     for key in _DECIDED_ONCE.split():
         section, _, name = key.rpartition(".")
         place = values[section] if section else values
@@ -60,7 +60,7 @@ def as_first_decided(config: Config, saved: Config) -> Config:
 
 
 def check_same(config: Config, saved: Config, files: Files) -> None:
-    now, first = dict(_leaves(public_config(config))), dict(_leaves(saved.model_dump(mode="json")))
+    now, first = dict(leaves(public_config(config))), dict(leaves(saved.model_dump(mode="json")))
     free = (*(f"{key}." for key in _MAY_CHANGE.split()), *_OF_TRACKERS)
     differences = [
         f"{key} was {first.get(key, 'unset')!r} and is now {now.get(key, 'unset')!r}"
@@ -86,9 +86,9 @@ def public_config(config: Config) -> dict[str, Any]:
     return Redactor(values)(values)
 
 
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

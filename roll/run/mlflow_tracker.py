@@ -4,14 +4,13 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from zlib import crc32
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run, RunTag
 
+from roll.run.folder import leaves
 from roll.run.tracker_process import TrackedRun
 
 
@@ -29,7 +28,7 @@ class MlflowTracker:
         self._client.update_run(self._id, status="RUNNING")
         # A parameter can't change, so a continued run's new value becomes a tag.
         keys, first = _Keys(), found.data.params
-        now = {keys[name]: str(value)[:6000] for name, value in _leaves(run.config)}
+        now = {keys[name]: str(value)[:6000] for name, value in leaves(run.config)}
         params = [Param(key, text) for key, text in now.items() if key not in first]
         tags = [RunTag(key, text) for key, text in now.items() if first.get(key, text) != text]
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
@@ -73,14 +72,6 @@ class _Keys(dict[str, str]):
             key = f"{key.replace('/', '.')}-{crc32(ascii(name).encode()):08x}"
         self[name] = key
         return key
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 connect = MlflowTracker

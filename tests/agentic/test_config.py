@@ -47,6 +47,13 @@ def test_interpolation_reaches_defaults_and_vars(load):
     assert (config.seed, config.max_steps, config.envs["lake"].args) == (5, 8, {"size": 8})
 
 
+def test_interpolation_reaches_defaults_in_sections_that_have_none_as_a_whole(load):
+    given = ["model.lora.alpha=4", "sweep.space={seed:[1]}", "cluster.env_workers=2"]
+    keys = ["model.dtype", "model.lora.targets", "sweep.samples", "cluster.remote_env"]
+    config = load(MINIMAL, *given, *(f"vars.v{n}=${{{key}}}" for n, key in enumerate(keys)))
+    assert list(config.vars.values()) == ["auto", config.model.lora.targets, 1, True]
+
+
 def test_defaults_lists_and_config_groups(load, tmp_path):
     (tmp_path / "trainer").mkdir()
     (tmp_path / "trainer/slow.yaml").write_text("lr: 0.1")
