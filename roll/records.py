@@ -52,6 +52,10 @@ class Slot(NamedTuple):
     group: int
     member: int
 
+    @property
+    def its_group(self) -> tuple[str, int]:
+        return self.env, self.group
+
 
 # Names a request: by its slot, then a number if it is an agent's, which may have several open.
 Key = tuple[Any, ...]
@@ -147,7 +151,7 @@ class Episode:
 
     @property
     def trained(self) -> bool:
-        return not (self.failed or self.dropped)
+        return bool(self.turns) and not (self.failed or self.dropped)
 
     def prompts(self) -> Iterator[Ids]:
         """Each turn's whole prompt."""

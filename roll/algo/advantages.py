@@ -35,6 +35,8 @@ def estimate(
         if algo.estimator == "gigpo":
             pairs = zip(rows, _compare_turns(played, algo), strict=True)
             rows = [algo.episode_weight * whole + algo.step_weight * own for whole, own in pairs]
+    for index in () if critic else _alone(played, algo):
+        rows[index][:] = 0
 
     advantages = _whiten(rows, played, algo) if algo.whiten else rows
     estimated = []
@@ -76,15 +78,12 @@ def _normalise(scores: Iterable[float], owners: list[Episode], algo: AlgoConfig)
 def _compare_turns(played: list[Episode], algo: AlgoConfig) -> Rows:
     """GiGPO's second term: each turn's return, against its group's turns in the same state."""
     returns = np.array(_returns(played, algo))
-    states = ((e.task.slot[:2], turn.observation, turn.images) for e in played for turn in e.turns)
+    states = ((e.task.slot.its_group, t.observation, t.images) for e in played for t in e.turns)
     for visits in _alike(states):
         raw = returns[visits]
         centred = raw if algo.mean_scope == "none" else _centre(raw)
         returns[visits] = centred if algo.std_scope == "none" else centred / _deviation(raw)
-    rows = _as_rows(returns, played)
-    for index in _alone(played, algo):
-        rows[index][:] = 0
-    return rows
+    return _as_rows(returns, played)
 
 
 def _paid(played: list[Episode], algo: AlgoConfig) -> list[list[float]]:
@@ -92,8 +91,7 @@ def _paid(played: list[Episode], algo: AlgoConfig) -> list[list[float]]:
     if algo.mean_scope == algo.std_scope == "none" and not algo.score_clip:
         return [[turn.reward for turn in episode.turns] for episode in played]
     scores = _normalise([episode.reward for episode in played], played, algo)
-    lengths = [len(episode.turns) for episode in played]
-    return [[0.0] * (n - 1) + [score] * bool(n) for n, score in zip(lengths, scores, strict=True)]
+    return [[0.0] * (len(e.turns) - 1) + [score] for e, score in zip(played, scores, strict=True)]
 
 
 def _gae(rewards: list[float], values: np.ndarray, last: float, algo: AlgoConfig) -> np.ndarray:
@@ -143,7 +141,9 @@ def _centre(scores: np.ndarray) -> np.ndarray:
 
 
 def _deviation(scores: np.ndarray) -> float:
-    return float(_centre(scores).std(ddof=1)) + EPSILON if len(scores) > 1 else 1.0
+    """1 for equal scores: centred among other peers, they would grow a millionfold."""
+    centred = _centre(scores)
+    return float(centred.std(ddof=1)) + EPSILON if centred.any() else 1.0
 
 
 def _clip(scores: np.ndarray, limit: float | None) -> np.ndarray:

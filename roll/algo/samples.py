@@ -14,7 +14,7 @@ def to_samples(episodes: list[Episode]) -> list[Sample]:
 
 def _split(episode: Episode) -> Iterator[Sample]:
     """A turn joins the sample before it if its prompt extends that, and else starts a new one."""
-    group = episode.task.slot[:2]
+    group = episode.task.slot.its_group
     ids: Ids = ()
     spans: tuple[Span, ...] = ()
     for turn, prompt in zip(episode.turns, episode.prompts(), strict=True):

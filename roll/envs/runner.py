@@ -69,7 +69,7 @@ class EnvRunner:
         if self._env is not None:
             return
         # A training env that is built again, as after a resume, must come out the same.
-        seed = derive_seed(self._run_seed, *task.slot[:2]) % 2**32
+        seed = derive_seed(self._run_seed, *task.slot.its_group) % 2**32
         args = env_args(self._config, task.split)
         async with self.turn:
             self._env = _PLACES[isolation_of(self._config)](self._config.type)

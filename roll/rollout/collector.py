@@ -45,9 +45,9 @@ class Collector:
                 used[name] += 1
             task = partial(Task, split=split, step=step, refill=refill)
             tasks = [
-                task(slot=slot, seed=seeds[slot[:2]], state=states.get(slot))
+                task(slot=slot, seed=seeds[slot.its_group], state=states.get(slot))
                 for slot in slots
-                if slot[:2] in seeds
+                if slot.its_group in seeds
             ]
             played = await self._play(tasks, worker_of, sampler_of)
             states |= {e.task.slot: e.state for e in played if e.state}
@@ -61,7 +61,7 @@ class Collector:
             groups = _uniform(played) if training and rollout.drop_uniform_groups else []
             dropped = set(groups)
             episodes += [
-                replace(e, dropped=True) if e.task.slot[:2] in dropped else e for e in played
+                replace(e, dropped=True) if e.task.slot.its_group in dropped else e for e in played
             ]
             if not groups:
                 break
@@ -133,5 +133,5 @@ def _uniform(episodes: list[Episode]) -> list[Group]:
     """The groups with nothing to tell their members apart."""
     rewards: dict[Group, set[float]] = defaultdict(set)
     for episode in episodes:
-        rewards[episode.task.slot[:2]].update([] if episode.failed else [episode.reward])
+        rewards[episode.task.slot.its_group].update([episode.reward] if episode.trained else [])
     return sorted(group for group, distinct in rewards.items() if len(distinct) < 2)

@@ -75,7 +75,7 @@ def _summarise(prefix: str, episodes: list[Episode]) -> Metrics:
         metrics["reward"] = fmean(episode.reward for episode in played)
         metrics["turns"] = fmean(len(episode.turns) for episode in played)
     metrics["errors"] = len(episodes) - len(played)
-    if dropped := {(e.task.slot[:2], e.task.refill) for e in episodes if e.dropped}:
+    if dropped := {(e.task.slot.its_group, e.task.refill) for e in episodes if e.dropped}:
         metrics["dropped_groups"] = len(dropped)
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 

@@ -82,6 +82,21 @@ def test_failed_episodes_are_in_no_baseline():
     assert advantages(played) == [[None], [0.0], [None]]
 
 
+def test_an_episode_without_a_turn_is_in_no_baseline():
+    played = [episode([], end="max_context"), episode([1.0]), episode([1.0])]
+    assert advantages(played) == [[], [0.0], [0.0]]
+
+
+@pytest.mark.parametrize("estimator", ["reinforce", "gigpo"])
+def test_an_episode_left_alone_is_not_compared_with_itself(estimator):
+    assert advantages([episode([1.0, 2.0])], estimator=estimator, mean_over="group") == [[0, 0]]
+
+
+def test_equal_scores_are_not_divided_by_their_deviation():
+    played = [episode([reward], group=reward) for reward in (0, 0, 1, 1)]
+    assert advantages(played, mean_over="batch", std_over="group") == [[-0.5]] * 2 + [[0.5]] * 2
+
+
 def test_an_episode_left_alone_stays_at_zero_under_whitening():
     played = [episode([1.0]), episode([0.0, 0.0, 0.0]), episode([3.0], group=1)]
     assert advantages(played, whiten=True)[2] == [0.0]
