@@ -86,8 +86,8 @@ def slow_envs() -> dict:
 def growth() -> dict:
     """By what factor each figure grows. The base case already fills more than one pack."""
 
-    def measure(groups: int, turns: int) -> dict:
-        env = WORDS | {"args": {"prompt": 64}, "max_new_tokens": 4}
+    def measure(groups: int = 2, turns: int = 6, reply: int = 4) -> dict:
+        env = WORDS | {"args": {"prompt": 64}, "max_new_tokens": reply}
         config = {"model": {"path": (model := small_model(128, 4))}, "max_steps": 3}
         config |= {"envs": {"words": env | {"groups": groups, "max_turns": turns}}}
         with tempfile.TemporaryDirectory() as folder:
@@ -97,7 +97,9 @@ def growth() -> dict:
         times = {"rollout": middle(rows, "time/rollout"), "update": middle(rows, "time/train")}
         return {"tokens": tokens, "operations": operations, "peak_gb": memory} | times
 
-    base, grown = measure(2, 6), {"episodes_x10": measure(20, 6), "turns_x10": measure(2, 60)}
+    base = measure()
+    grown = {"episodes_x10": measure(groups=20), "turns_x10": measure(turns=60)}
+    grown["replies_x10"] = measure(reply=40)
     return {name: {key: each[key] / base[key] for key in base} for name, each in grown.items()}
 
 

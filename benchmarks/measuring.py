@@ -1,7 +1,6 @@
 """What the benchmarks have in common."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -13,17 +12,22 @@ import torch
 from roll.model.linear import use_onednn
 
 HERE = Path(__file__).parent
+# A child's peak starts at its parent's, so a small process stands between.
+_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def run_python(*words: object) -> tuple[str, float]:
     """In a new process. Returns its last line, and its own peak memory in GB."""
     command = [sys.executable, *map(str, words)]
-    with subprocess.Popen(command, cwd=HERE, stdout=subprocess.PIPE, text=True) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{printed}\n{' '.join(command)} failed")
-    return printed.splitlines()[-1], usage.ru_maxrss * 1024 / 1e9
+    run = subprocess.run(
+        [sys.executable, "-c", _PEAK, *command], cwd=HERE, stdout=subprocess.PIPE, text=True
+    )
+    if run.returncode:
+        sys.exit(f"{run.stdout}\n{' '.join(command)} failed")
+    *_, last, kilobytes = run.stdout.splitlines()
+    return last, int(kilobytes) * 1024 / 1e9
 
 
 def train(config: dict, folder: str, program: tuple = ("-m", "roll")) -> tuple[list[dict], float]:

@@ -42,8 +42,9 @@ def set_up_torch(device: str, threads: int | None) -> torch.device:
 def keep_freed_memory() -> None:
     """glibc would hand each large tensor's pages back, and every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        mmap_max, trim_threshold = -4, -1  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        mmap_threshold, trim_threshold = -3, -1  # from malloc.h
+        # Larger ones still go back: kept, they leave holes that the next one doesn't fit.
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 

@@ -67,8 +67,9 @@ class Policy(nn.Module):
 
     def score(self, part: Microbatch) -> Scores:
         kept, self._kept = self._kept, None  # the weights may change after this pass
-        reuse = kept and kept[0].same_input(part.pack)
-        hidden = kept[1] if kept and reuse else hidden_states(self.model, part.pack)
+        if kept and not kept[0].same_input(part.pack):
+            kept = None  # which frees its graph before the next is built
+        hidden = kept[1] if kept else hidden_states(self.model, part.pack)
         values = self._values(hidden, part.value_positions) if self.value_head else None
         logprobs, entropies = self.head(hidden, part.positions, part.tokens)
         return Scores(logprobs, entropies, values)
