@@ -50,4 +50,4 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 def entropy(logprobs: Tensor) -> Tensor:
     """Takes [rows, vocabulary]. The clamp keeps an impossible token from giving 0 * inf."""
-    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+    return -logprobs.clamp(min=-1e4).mul_(logprobs.exp()).sum(-1)

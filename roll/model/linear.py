@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 SMALLEST = 2**16  # weights. Below that, the call costs more than it saves
+# There MKL wins the backward pass, since it needn't copy a transposed matrix.
+INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
 
 class Linear(nn.Linear):
@@ -38,9 +40,10 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
         gradient, rows = gradient.contiguous(), rows.contiguous()
+        product: Any = nn.functional.linear if INTEL else _times_transposed
         return (
-            _times_transposed(gradient, weight.T) if wanted[0] else None,
-            _times_transposed(gradient.T, rows.T) if wanted[1] else None,
+            product(gradient, weight.T) if wanted[0] else None,
+            product(gradient.T, rows.T) if wanted[1] else None,
             gradient.sum(0) if wanted[2] else None,
         )
 

@@ -43,9 +43,10 @@ def keep_freed_memory() -> None:
     """glibc would hand each large tensor's pages back, and every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         mmap_threshold, trim_threshold = -3, -1  # from malloc.h
-        # Larger ones still go back: kept, they leave holes that the next one doesn't fit.
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        # Larger ones would leave holes that the next doesn't fit. They get huge pages instead.
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def load_model(config: Config, model_dir: str) -> Any:

@@ -31,16 +31,15 @@ class Head(nn.Module):
         distinct, rows = positions.unique(return_inverse=True)
         cells, pairs = (rows * width + tokens).unique(return_inverse=True)  # sorted by row
         chunks = hidden.index_select(0, distinct).split(size)
-        # With several chunks, each one's logits are dropped and made again for the backward pass.
-        score: Any = self._score_chunk
-        if len(chunks) > 1:
-            score = partial(checkpoint, score, use_reentrant=False)
+        # Logits are dropped and made again for the backward pass, which begins with the last chunk.
+        again = partial(checkpoint, self._score_chunk, use_reentrant=False)
+        scorers: Any = [again] * (len(chunks) - 1) + [self._score_chunk]
         chunk_of, offsets = cells // (size * width), cells % (size * width)
-        scored = [score(chunk, offsets[chunk_of == i]) for i, chunk in enumerate(chunks)]
+        scored = [scorers[i](chunk, offsets[chunk_of == i]) for i, chunk in enumerate(chunks)]
         logprobs, entropies = (torch.cat(parts).double() for parts in zip(*scored, strict=True))
         return logprobs.index_select(0, pairs), entropies.index_select(0, rows)
 
     def _score_chunk(self, hidden: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = self._logprobs(hidden)
-        entropies = entropy(logprobs if self._trains_entropy else logprobs.detach())
-        return logprobs.flatten().index_select(0, cells), entropies
+        chosen = logprobs.flatten().index_select(0, cells)  # a second pass stops here if it can
+        return chosen, entropy(logprobs if self._trains_entropy else logprobs.detach())

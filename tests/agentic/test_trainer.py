@@ -65,7 +65,9 @@ def plain_gradient(model_dir, policy, samples):
 
 @pytest.mark.parametrize("rows", [0, 1, 37])
 @pytest.mark.parametrize("bias", [False, True])
-def test_onednn_gives_torchs_products_and_gradients(rows, bias):
+@pytest.mark.parametrize("intel", [False, True])
+def test_onednn_gives_torchs_products_and_gradients(rows, bias, intel, monkeypatch):
+    monkeypatch.setattr(linear, "INTEL", intel)
     layer, inputs = torch.nn.Linear(300, 257, bias), torch.randn(2, 300, rows).mT.requires_grad_()
 
     def results():
