@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that isn't")
-    parser.add_argument("--microbatch", type=int, default=8)
+    parser.add_argument("--microbatch", type=int, default=4, help="the fastest on `game`")
     parser.add_argument("--onednn", action="store_true", help="lend it our linear layers")
     args = parser.parse_args()
     (group_size, env), folder = WORKLOADS[args.workload], model_for(args.workload)
