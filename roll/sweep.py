@@ -72,7 +72,7 @@ def sweep(base: Config, name: str, overrides: list[str], command: Callable[[str]
 
         note({})
         flag = Path(enter(tempfile.TemporaryDirectory(prefix="roll-sweep-")), "stop")
-        train = _Trials(configs, plan, gpus, flag, settled).train
+        train = _Trials(configs, plan, gpus, flag, settled, command(files.url)).train
         from roll.cluster.tune import run_trials
 
         with stop_signals(flag.touch):
@@ -134,6 +134,7 @@ class _Trials:
     gpus: int
     stop_flag: Path
     settled: dict[str, str]
+    command: str  # which continues the whole sweep
 
     def train(self, trial: str, report: Callable[[dict[str, Any]], None]) -> str:
         config, metric = self.configs[trial], self.plan.metric
@@ -153,7 +154,11 @@ class _Trials:
             return "interrupted"
         try:
             Launch(
-                config, gpus=self.gpus, should_stop=self.stop_flag.exists, reporters=[tell]
+                config,
+                command=lambda _: self.command,
+                gpus=self.gpus,
+                should_stop=self.stop_flag.exists,
+                reporters=[tell],
             ).run()
         except Stopped:
             return "interrupted"

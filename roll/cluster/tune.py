@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import ASHAScheduler
 
 from roll.cluster.environment import environment
@@ -18,7 +19,11 @@ from roll.config.schema import Config, SweepConfig
 Report = Callable[[dict[str, Any]], None]  # a step, its score, and whether that is from the past
 Train = Callable[[str, Report], str]  # from a trial's name to how it ended
 
-_QUIET = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "1"}
+_QUIET = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # which would send people to the scratch folder for their results
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+}
 
 
 def run_trials(
@@ -54,6 +59,7 @@ def run_trials(
             "step", "score", sweep.mode, longest, early.grace_steps, early.reduction_factor
         )
     lenient = {"TUNE_DISABLE_STRICT_METRIC_CHECKING": "1"}  # a trial's last report has no score
+    callbacks = [Watcher(), JsonLoggerCallback()]  # Tune warns if it can't read its own results
     with environment(_QUIET | lenient), tempfile.TemporaryDirectory(prefix="roll-tune-") as scratch:
         tune.Tuner(
             tune.with_resources(trial, lambda it: tune.PlacementGroupFactory(groups[it["name"]])),
@@ -63,7 +69,7 @@ def run_trials(
                 max_concurrent_trials=sweep.concurrent,
                 trial_name_creator=lambda trial: trial.config["name"],
             ),
-            run_config=tune.RunConfig(storage_path=scratch, callbacks=[Watcher()], verbose=0),
+            run_config=tune.RunConfig(storage_path=scratch, callbacks=callbacks, verbose=0),
         ).fit()
 
 

@@ -83,7 +83,9 @@ def test_an_interrupted_sweep_continues_each_trial_where_it_was(start, train, tm
     stopped_at = [len(read_metrics(file.parents[1])) - 1 for file in reached]
     assert stopped_at[0] < stopped_at[1] and stopped_at[0] < 12
 
-    assert "Continuing from step" in finish(start(env=env, command=SWEEP, sections=sections))
+    output = finish(start(env=env, command=SWEEP, sections=sections))
+    assert "Continuing from step" in output
+    assert "roll-tune-" not in output and f"output_dir={run}/trial" not in output
     rows = table(run)
     assert float(rows[0]["eval/reward"]) > float(rows[1]["eval/reward"])
     for row in rows:
