@@ -1,6 +1,7 @@
 """Tests the code that only a GPU runs, in one process, with random weights and no Ray or vLLM."""
 
 import gc
+import json
 import random
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -11,18 +12,22 @@ import torch
 from batches import EVERY_TERM, Trainer, distance, sample, sgd_gradient, whole, with_sgd
 from pytest import approx
 from tiny import (
+    EXPERT_FAMILIES,
+    HYBRID_FAMILIES,
     SHARD_ALL,
     decided,
+    make_config,
     plain_logprobs,
     read_metrics,
     replies_to,
     results,
     whole_prompts,
 )
+from tiny_vision import largest_gap, make_vision_model
 from transformers import AutoModelForCausalLM
 
 import roll
-from roll.cluster.gpus import count_gpus
+from roll.cluster.gpus import count_gpus, gpu_bytes, install_problems
 from roll.cluster.rendezvous import Rank
 from roll.samplers.torch.sampler import TorchSampler
 from roll.types import Request
@@ -58,11 +63,16 @@ def long_samples():
 
 def test_gpus_are_counted_as_torch_counts_them():
     assert count_gpus() == torch.cuda.device_count()
+    assert gpu_bytes() == torch.cuda.get_device_properties(0).total_memory
+    assert install_problems() == []
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "gemma2", *EXPERT_FAMILIES, *HYBRID_FAMILIES]
+)
 def test_flex_attention_gives_the_cpus_gradient(model_of, family):
-    folder = model_of(family, **SHAPE | ({} if family == "llama" else {"sliding_window": 200}))
+    has_window = family in ("mistral", "gemma2", "gpt_oss")
+    folder = model_of(family, **SHAPE | ({"sliding_window": 200} if has_window else {}))
     sections = {"algo": EVERY_TERM, "model": {"dtype": "float32"}}
     rows = with_sgd(folder, trainer={"share_prefixes": False}, **sections)
     expected, _ = sgd_gradient(rows, long_samples())
@@ -150,6 +160,54 @@ def test_a_run_in_bfloat16_repeats(train, wide, engine, lora):
     assert all(line["policy/logprob_gap"] < 0.2 for line in read_metrics(run)[1:])
     assert results(train(model_dir=wide, **sections, **GPU)) == results(run)
     assert AutoModelForCausalLM.from_pretrained(f"{run}/model").dtype == torch.bfloat16
+
+
+OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
+RESUMED = ENGINES | {"offload": ENGINES["zero2"] | {"deepspeed": OFFLOAD}}
+
+
+@pytest.mark.parametrize("engine", RESUMED.values(), ids=RESUMED)
+def test_a_resumed_run_equals_an_uninterrupted_one(train, wide, engine, tmp_path):
+    same = GPU | {"model_dir": wide, "trainer": engine | {"lr": 0.005}, "algo": EVERY_TERM}
+    same |= {"eval": {"every": 2}}
+    train(max_steps=2, output_dir=str(tmp_path / "parts"), **same)
+    parts = train(max_steps=4, output_dir=str(tmp_path / "parts"), **same)
+    assert results(parts) == results(train(max_steps=4, **same))
+
+
+@pytest.mark.parametrize("family", [*EXPERT_FAMILIES, *HYBRID_FAMILIES])
+def test_experts_and_hybrids_repeat_in_bfloat16(train, model_of, family):
+    same = GPU | {"model_dir": model_of(family, **SHAPE), "trainer": {"lr": 0.005}}
+    run = train(**same)
+    assert all(line["policy/logprob_gap_mean"] < 0.05 for line in read_metrics(run)[1:])
+    assert results(train(**same)) == results(run)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_run_with_images_agrees_with_transformers(train, tmp_path, family):
+    folder = make_vision_model(tmp_path / family, family)
+    gallery = {"type": "toy_envs:Gallery", "manager": "vl_traj"}
+    run = train(gallery, folder, model={"dtype": "float32"}, trainer={"lr": 0.003}, **GPU)
+    assert all(line["policy/logprob_gap"] < 1e-3 for line in read_metrics(run)[1:])
+    assert largest_gap(f"{run}/model", run, roll.read_episodes(run, 2, "eval"), 1.0) < 1e-2
+
+
+def test_a_teacher_and_a_users_loss_give_the_cpus_gradient(wide, model_of):
+    algo = {"loss": "own_algos:regularised", "teacher": {"path": model_of("qwen3", **SHAPE)}}
+    sections = {"algo": algo, "model": {"dtype": "float32"}}
+    trainers = with_sgd(wide, **sections), with_sgd(wide, **sections, **GPU)
+    before = whole(trainers[0])
+    for trainer in trainers:
+        trainer.update(long_samples(), 1)
+    assert distance(whole(trainers[1]) - before, whole(trainers[0]) - before) < 1e-4
+
+
+def test_supervised_training_learns_a_reply(wide, tmp_path):
+    messages = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "Left"}]
+    (data := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    sections = {"sft": {"data": str(data)}, "output_dir": str(tmp_path / "run"), "max_steps": 10}
+    _, first, *_, last = read_metrics(roll.train_sft(make_config(wide, **sections, **GPU)))
+    assert last["sft/loss"] < 0.1 * first["sft/loss"]
 
 
 def _read_shared(handles):
