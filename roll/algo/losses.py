@@ -166,9 +166,3 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """Returns the k3 estimate of KL(policy || reference), which is unbiased and never negative."""
     log_ratio = reference_logprobs - logprobs
     return torch.expm1(log_ratio) - log_ratio
-
-
-def entropy(logprobs: Tensor) -> Tensor:
-    """Returns each distribution's entropy: [rows, vocabulary] -> [rows]."""
-    # The clamp keeps a token of probability 0 from giving 0 * inf.
-    return -logprobs.clamp(min=-1e4).mul_(logprobs.exp()).sum(-1)

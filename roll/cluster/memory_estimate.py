@@ -16,13 +16,15 @@ OVERHEAD = {"cpu": 0.5e9, "cuda": 2e9}
 _DEEPSPEED_OVERHEAD = {"cpu": 0.2e9, "cuda": 0}  # its modules, measured with a tiny model
 # These repeat the defaults of modules that the driver can't import. A test keeps them equal.
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
+TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}  # in one forward pass of the torch sampler
 VLLM_SHARE, VLLM_COLOCATED_SHARE, VLLM_CPU_CACHE = 0.92, 0.6, 2**30
 ZERO_DEFAULTS = {
     "reduce_bucket_size": 5e8,
     "sub_group_size": 1e9,
     "stage3_max_live_parameters": 1e9,
 }
-_PREFILL_TOKENS = {"torch": 512, "vllm": 8192}  # in one forward pass of a sampler
+_VLLM_TOKENS_AT_ONCE = 8192
 # Linear attention in plain torch keeps about this many float32 tensors of the size of its values.
 _LINEAR_ATTENTION_COPIES = 22
 
@@ -78,11 +80,13 @@ def sampler_memory(config: Config, model: ModelSize, gpu_bytes: float | None = N
     the estimate has the smallest cache with which vLLM starts: one whole context.
     """
     sampler, width, context = config.sampler, _bytes_per_weight(config), config.rollout.max_context
-    tokens = min(_PREFILL_TOKENS[sampler.backend], _episodes(config) * context)
+    at_once = _VLLM_TOKENS_AT_ONCE if sampler.backend == "vllm" else TOKENS_AT_ONCE[config.device]
+    tokens = min(at_once, _episodes(config) * context)
+    own_weights = 0 if config.shares_weights and config.trainer.workers else model.parameters
     parts = {
-        "weights": width * model.parameters / sampler.tensor_parallel,
-        "activations": tokens * _layer_activations(model, width) / 2,  # nothing is kept for later
-        "logits": _logits(config, model, _episodes(config), copies=3),
+        "weights": width * own_weights / sampler.tensor_parallel,
+        "activations": tokens * _layer_activations(config, model),
+        "logits": 3 * _logits(model, _episodes(config), LOGITS_AT_ONCE[config.device]),
         "overhead": OVERHEAD[config.device],
     }
     if sampler.backend == "torch":
@@ -136,14 +140,13 @@ def _pass_memory(config: Config, model: ModelSize, parameters: int) -> dict[str,
     """Returns what the forward and backward pass of the largest pack need, by part."""
     trainer, width, context = config.trainer, _bytes_per_weight(config), config.rollout.max_context
     tokens = max(trainer.pack_tokens, context)  # a longer sample gets a pack of its own
-    layer, masks = tokens * _layer_activations(model, width), 0.0
+    layer, masks = tokens * _layer_activations(config, model), 0.0
     linear_layer = layer + tokens * _LINEAR_ATTENTION_COPIES * 4 * model.linear_value
     if config.device == "cpu" and trainer.share_prefixes:
         # In cpu_attention.py, each block of queries has a mask and a copy of its ancestors' keys.
         layer += tokens * 2 * width * model.key * min(4, context / 256)
         masks = tokens * width * context / 2
-    trains_entropy = config.algo.entropy_coef or config.algo.has_own_loss
-    logits = _logits(config, model, tokens, copies=5 if trains_entropy else 3)
+    logits = 3 * _logits(model, tokens, CHUNK_LOGITS[config.device])
     if not config.model.lora:  # the output layer's new gradient, beside the accumulated one
         logits += width * model.vocabulary * model.hidden
     kept = (model.layers - model.linear_layers) * layer + model.linear_layers * linear_layer
@@ -160,18 +163,20 @@ def _pass_memory(config: Config, model: ModelSize, parameters: int) -> dict[str,
     }
 
 
-def _layer_activations(model: ModelSize, width: int) -> float:
+def _layer_activations(config: Config, model: ModelSize) -> float:
     """Returns what autograd keeps of one token in one layer."""
-    # Each of two norms keeps its float32 input, and its output before and after scaling.
-    norms = 2 * model.hidden * (4 + 2 * width)
-    attention = width * (3 * model.query + 2 * model.key)
+    width = _bytes_per_weight(config)
+    # Each of two norms keeps its input and output. transformers' norm also keeps a float32 copy.
+    norms = 2 * model.hidden * (2 * width + 4 * (not model.is_fused))
+    attention = width * (2 * model.query + 2 * model.key)
     experts = model.active_experts * (4 * model.expert + 3 * model.hidden)
-    return norms + attention + width * (4 * model.mlp + experts)
+    fuses_mlp = model.is_fused and not config.model.lora and config.trainer.zero_stage != 3
+    return norms + attention + width * ((2 if fuses_mlp else 4) * model.mlp + experts)
 
 
-def _logits(config: Config, model: ModelSize, rows: int, copies: int) -> float:
-    """Returns the size of one chunk of float32 logits, with its softmax and other copies."""
-    return 4 * copies * min(rows * model.vocabulary, LOGITS_AT_ONCE[config.device])
+def _logits(model: ModelSize, rows: int, limit: int) -> float:
+    """Returns the size of one chunk of float32 logits."""
+    return 4 * min(rows * model.vocabulary, limit)
 
 
 def _episodes(config: Config) -> int:

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from roll.config.schema import LoraConfig
 
 _VISION_WORDS = ("visual", "vision")
+FUSED_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class ModelSize:
     mlp: int  # of the dense MLP, or of the expert that all tokens share
     active_experts: int  # how many routed experts each token uses
     expert: int
+    is_fused: bool  # whether roll.model.fused replaces the norms and the dense MLP
 
     @classmethod
     def read(cls, model_dir: str, with_vision: bool) -> Self:
@@ -65,6 +67,7 @@ class ModelSize:
             mlp=mlp,
             active_experts=active_experts,
             expert=expert,
+            is_fused=text.get("model_type") in FUSED_MODEL_TYPES,
         )
 
     @property

@@ -225,6 +225,18 @@ class Config(Section):
         return bool(self.placement.share_gpus) or (self.device == "cuda" and self.model_in_driver)
 
     @property
+    def shares_weights(self) -> bool:
+        """Whether the torch sampler uses the trainer's own tensors, instead of a copy of them.
+
+        Both must run in the driver, and the sampler must never need weights older than the newest.
+        """
+        placement, rollout = self.placement, self.rollout
+        in_driver = not (placement.remote_train or placement.remote_eval)
+        takes_turns = rollout.schedule == "batch" and not rollout.lag
+        is_plain = self.trainer.zero_stage == 0 and self.sampler.backend == "torch"
+        return self.device == "cpu" and in_driver and takes_turns and is_plain
+
+    @property
     def overlaps(self) -> bool:
         """Whether later batches are collected while the trainer updates the weights."""
         return bool(self.rollout.lag) and self.placement.remote_train and not self.colocated

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from roll.model import cpu_linear
 from roll.model.masks import dense_mask
+from roll.model.onednn_attention import BlockAttention
 from roll.model.sdpa import attend
 
 NAME = "roll_blocks"  # the name of this attention implementation in transformers
 MIN_BLOCK_TOKENS = 128
+_MIN_ONEDNN_DIM = 32  # with narrower heads, calling oneDNN costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,19 @@ def _attend(
     """Computes attention block by block: [1, heads, tokens, dim] -> [1, tokens, heads, dim]."""
     own = blocks[module.layer_idx]
     query_counts, key_counts = ([mask.shape[axis] for mask in own.masks] for axis in (2, 3))
+    if _is_onednn_faster(query) and settings.get("s_aux") is None:  # it has no attention sinks
+        scale = settings.get("scaling") or query.shape[-1] ** -0.5
+        tensors = (each.squeeze(0) for each in (query, key, value))
+        output = BlockAttention.apply(*tensors, own.keys.split(key_counts), own.masks, scale)
+        return output[None], None
     keys, values = (each.index_select(2, own.keys).split(key_counts, 2) for each in (key, value))
     by_block = zip(query.split(query_counts, 2), keys, values, own.masks, strict=True)
     return torch.cat([attend(*block, settings) for block in by_block], dim=1), None
+
+
+def _is_onednn_faster(query: Tensor) -> bool:
+    is_suitable = query.dtype == torch.float32 and query.shape[-1] >= _MIN_ONEDNN_DIM
+    return is_suitable and cpu_linear.HAS_ONEDNN and not cpu_linear.INTEL
 
 
 AttentionInterface.register(NAME, _attend)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from roll.model import cpu_attention as blocks
+from roll.model import cpu_linear
 from roll.model.images import IMAGE_TOKEN_BIAS
 from roll.model.linear_attention import EMPTY_STATE, LAYER_TYPE, Run, RunPlan, tree_runs
 from roll.model.loading import attention_kind, attention_window, layer_types
@@ -93,23 +95,41 @@ def next_token_logprobs(model: Any, hidden: Tensor, temperature: float | Tensor)
 
     The torch sampler samples from this distribution, and the trainer trains the same one.
     """
+    layer = model.get_output_embeddings()
+    return output_logits(model, hidden, layer.weight, layer.bias, temperature).log_softmax(-1)
+
+
+def output_logits(
+    model: Any,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    temperature: float | Tensor,
+    first_token: int = 0,
+) -> Tensor:
+    """Returns float32 logits after temperature: [rows, hidden] -> [rows, tokens].
+
+    `weight` and `bias` are the output layer's, or their rows from `first_token` on. The layer
+    itself isn't called: ZeRO-3's hooks on it would wait for ranks that make fewer such calls.
+    """
     config = model.config.get_text_config()
-    # Calling `forward` skips the layer's hooks. ZeRO-3's hooks would wait for the other ranks,
-    # which may make a different number of these calls.
-    logits = model.get_output_embeddings().forward(hidden).float()
+    is_onednn = isinstance(model.get_output_embeddings(), cpu_linear.Linear)
+    logits = (cpu_linear.linear if is_onednn else linear)(hidden, weight, bias).float()
     # Gemma soft-caps the logits after its output layer, and Cohere and Granite scale them.
     if cap := getattr(config, "final_logit_softcapping", None):
         logits = cap * torch.tanh(logits / cap)
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-    return to_logprobs(model, logits if scale == 1 else logits * scale, temperature)
+    return for_sampling(model, logits if scale == 1 else logits * scale, temperature, first_token)
 
 
-def to_logprobs(model: Any, logits: Tensor, temperature: float | Tensor) -> Tensor:
-    """Returns log-probs after temperature: [rows, vocabulary].
+def for_sampling(
+    model: Any, logits: Tensor, temperature: float | Tensor, first_token: int = 0
+) -> Tensor:
+    """Returns the logits of the tokens from `first_token` on, divided by the temperature.
 
     For a vision model, first lowers the image token's logit in place, so that it is never sampled.
     """
-    if model.images:
-        logits[:, model.images.token] += IMAGE_TOKEN_BIAS
+    if model.images and 0 <= (column := model.images.token - first_token) < logits.shape[1]:
+        logits[:, column] += IMAGE_TOKEN_BIAS
     is_unscaled = not isinstance(temperature, Tensor) and temperature == 1
-    return torch.log_softmax(logits if is_unscaled else logits * (1 / temperature), dim=-1)
+    return logits if is_unscaled else logits * (1 / temperature)

@@ -24,6 +24,7 @@ from roll.model import cpu_attention as blocks
 from roll.model.adapters import adapter_in
 from roll.model.cpu_linear import use_onednn
 from roll.model.files import as_model_config_error, is_mxfp4
+from roll.model.fused import use_fused_layers
 from roll.model.images import ImageReader
 from roll.model.initial_adapter import merge_adapter_into
 from roll.model.linear_attention import LAYER_TYPE, accept_run_plans, linear_layers
@@ -108,8 +109,22 @@ def load_model(config: Config, model_dir: str, merge_adapter: bool = True) -> An
     model.images, model.unmerged_adapter = images, None if merge_adapter else adapter
     if config.device == "cpu":
         use_onednn(model)
+    use_fused_layers(model)
     accept_run_plans(model)
     return model.eval()  # in the trainer too: dropout would make it disagree with the sampler
+
+
+def align_weights(model: Any) -> None:
+    """Copies the weights that are memory-mapped from a file, and are not aligned as torch's are.
+
+    A CPU rounds differently on unaligned memory, so results would depend on the weights' origin.
+    """
+    for parameter in model.parameters():
+        parameter.data = aligned(parameter.data)
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.data_ptr() % 64 else tensor
 
 
 def empty_model(config: Config, model_dir: str) -> Any:

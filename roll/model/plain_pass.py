@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from roll.model import cpu_attention as blocks
-from roll.model.forward import to_logprobs
+from roll.model.forward import for_sampling
 from roll.model.loading import attention_kind
 from roll.model.sdpa import SINK_FAMILIES
 from roll.model.vision import native_inputs
@@ -47,7 +47,7 @@ def plain_logprobs(model: Any, ids: Ids, positions: list[int], temperature: floa
                 output = model(**inputs, use_cache=size < len(ids))
             cache = output.get(cache_name)
             logits.append(output.logits[0, : len(rows)].float())
-    logprobs = to_logprobs(model, torch.cat(logits), temperature)
+    logprobs = for_sampling(model, torch.cat(logits), temperature).log_softmax(-1)
     return logprobs[range(len(positions)), [ids[at] for at in positions]]
 
 

@@ -13,7 +13,7 @@ _EXTRA_DIMS = 8  # a sink needs one, but GPU kernels want a multiple of 8
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: dict[str, Any]
 ) -> Tensor:
-    """Returns attention's output: [1, heads, queries, dim] -> [1, queries, heads, dim].
+    """Returns attention's output: [rows, heads, queries, dim] -> [rows, queries, heads, dim].
 
     `settings` has the keyword arguments that transformers passes to an attention function.
     """
@@ -27,5 +27,13 @@ def attend(
         key, value = (pad(each, (0, _EXTRA_DIMS, 0, 1)) for each in (key, value))
         key[:, :, -1, -1] = 1
         mask = pad(mask, (0, 1), value=mask.dtype == torch.bool)  # True, or an additive 0
-    output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-    return output[..., :dim].transpose(1, 2)
+    shape = query.shape[:3]
+    if shape[2] == 1:  # the heads that share a key head become queries, which read its keys once
+        query = query.reshape(*key.shape[:2], -1, query.shape[-1])
+    elif query.is_cuda:  # the GPU's fast kernel for masks takes no shared key heads
+        key, value = (each.repeat_interleave(shape[1] // key.shape[1], 1) for each in (key, value))
+    shares_keys = query.shape[1] != key.shape[1]
+    output = scaled_dot_product_attention(
+        query, key, value, mask, scale=scale, enable_gqa=shares_keys
+    )
+    return output[..., :dim].reshape(*shape, dim).transpose(1, 2)

@@ -1,27 +1,31 @@
 """Computes log-probs and entropies from hidden states, without holding all logits in memory."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from roll.algo.losses import entropy
-from roll.model.forward import logit_chunk_rows, next_token_logprobs
+from roll.model.forward import next_token_logprobs, output_logits
+
+# The logits of one chunk of the vocabulary. On a CPU they should stay in the processor's cache.
+CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
+_CHUNK_MULTIPLE = 64  # tokens; other widths make slower matrix multiplications
 
 
 class Head(nn.Module):
-    """Applies the output layer once for each distinct position, a chunk at a time."""
+    """Applies the output layer once for each distinct position."""
 
-    def __init__(self, model: Any, temperature: float, trains_entropy: bool = False) -> None:
+    def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
         layer = model.get_output_embeddings()
         # As parameters of this module, ZeRO-3 gathers the weight and bias once for all chunks.
         self.weight, self.bias = layer.weight, layer.bias
-        self._vocabulary, self._trains_entropy = layer.out_features, trains_entropy
-        self._chunk_rows = partial(logit_chunk_rows, model)
-        self._logprobs, self._temperature = partial(next_token_logprobs, model), temperature
+        self._vocabulary, self._temperature = layer.out_features, temperature
+        self._logits = partial(output_logits, model)
+        self._logprobs = partial(next_token_logprobs, model)
 
     def forward(
         self,
@@ -44,28 +48,102 @@ class Head(nn.Module):
         temperature = temperature or self._temperature
         if tokens is None:
             return self._logprobs(hidden[positions], temperature)
-        vocabulary, chunk_rows = self._vocabulary, self._chunk_rows()
         distinct, rows = positions.unique(return_inverse=True)
-        # A cell is an index into the flattened [distinct positions, vocabulary] log-probs.
-        # `unique` sorts the cells, so they come in the order of the chunks.
-        cells, cell_of_token = (rows * vocabulary + tokens).unique(return_inverse=True)
-        chunks = hidden.index_select(0, distinct).split(chunk_rows)
-        # To save memory, logits are recomputed in the backward pass. The last chunk keeps its
-        # logits, since the backward pass needs them first.
-        score_chunk = partial(self._score_chunk, temperature, with_entropy)
-        checkpointed = partial(checkpoint, score_chunk, use_reentrant=False)
-        scorers: Any = [checkpointed] * (len(chunks) - 1) + [score_chunk]
-        chunk_of, offsets = cells // (chunk_rows * vocabulary), cells % (chunk_rows * vocabulary)
-        scored = [scorers[i](chunk, offsets[chunk_of == i]) for i, chunk in enumerate(chunks)]
-        logprobs, entropies = (torch.cat(parts).double() for parts in zip(*scored, strict=True))
-        return logprobs.index_select(0, cell_of_token), entropies.index_select(0, rows)
+        count = max(1, len(distinct))
+        # A cell is a pair of a token and a row. `unique` sorts the cells into the chunks' order.
+        cells, cell_of_token = (tokens * count + rows).unique(return_inverse=True)
+        width = max(1, CHUNK_LOGITS[hidden.device.type] // count // _CHUNK_MULTIPLE)
+        plan = _Plan(
+            logits=partial(self._logits, temperature=temperature),
+            chunks=list(_chunks(self._vocabulary, width * _CHUNK_MULTIPLE, cells, count)),
+            with_entropy=with_entropy,
+        )
+        chosen, log_totals, entropies = _ChunkedSoftmax.apply(
+            hidden.index_select(0, distinct), self.weight, self.bias, plan
+        )
+        logprobs = chosen.index_select(0, cell_of_token) - log_totals.index_select(0, rows)
+        return logprobs, entropies.index_select(0, rows)
 
-    def _score_chunk(
-        self, temperature: float, with_entropy: bool, hidden: Tensor, cells: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        logprobs = self._logprobs(hidden, temperature)
-        # This comes before the entropy, so that recomputation can stop here if that isn't trained.
-        chosen = logprobs.flatten().index_select(0, cells)
-        if not with_entropy:
-            return chosen, logprobs.new_zeros(len(logprobs))
-        return chosen, entropy(logprobs if self._trains_entropy else logprobs.detach())
+
+class _Chunk(NamedTuple):
+    vocabulary: slice  # the chunk's token ids
+    cells: tuple[Tensor, Tensor]  # the rows and the columns of the wanted logits in the chunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    logits: Callable[..., Tensor]  # `output_logits`, with its model and temperature
+    chunks: list[_Chunk]
+    with_entropy: bool
+
+
+def _chunks(vocabulary: int, width: int, cells: Tensor, row_count: int) -> Iterator[_Chunk]:
+    starts, tokens = range(0, vocabulary, width), cells // row_count
+    cuts = torch.searchsorted(tokens, tokens.new_tensor(starts[1:])).tolist()
+    rows, columns = ((cells % row_count).tensor_split(cuts), (tokens % width).tensor_split(cuts))
+    for start, *own_cells in zip(starts, rows, columns, strict=True):
+        yield _Chunk(slice(start, start + width), (own_cells[0], own_cells[1]))
+
+
+class _ChunkedSoftmax(torch.autograd.Function):
+    """Goes through the vocabulary a chunk at a time, and again in the backward pass.
+
+    With chunks of rows instead, every chunk would make a whole gradient of the output layer.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the cells' logits, and each row's logsumexp and entropy, all in float64."""
+        chosen, by_chunk = [], []
+        for tokens, cells in plan.chunks:
+            own_bias = None if bias is None else bias[tokens]
+            logits = plan.logits(hidden, weight[tokens], own_bias, first_token=tokens.start)
+            chosen.append(logits[cells])
+            peak = logits.amax(-1)
+            exponentials = logits.sub_(peak[:, None]).exp()
+            total = exponentials.sum(-1)
+            weighted = exponentials.mul_(logits).sum(-1) if plan.with_entropy else total
+            by_chunk.append(torch.stack([peak, total, weighted]))
+        peaks, totals, weighted = torch.stack(by_chunk, dim=1).double()  # each [chunks, rows]
+        log_totals = (peaks + totals.log()).logsumexp(0)
+        entropies = torch.zeros_like(log_totals)
+        if plan.with_entropy:
+            shifts = peaks - log_totals  # turn a chunk's shifted logits into log-probs
+            entropies = -(shifts.exp() * (weighted + shifts * totals)).sum(0)
+        context.plan = plan
+        context.set_materialize_grads(False)  # most losses don't use the entropy
+        context.save_for_backward(hidden, weight, bias, log_totals, entropies)
+        return torch.cat(chosen).double(), log_totals, entropies
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, log_totals, entropies = context.saved_tensors
+        plan, needs_grad = context.plan, context.needs_input_grad
+        to_chosen, to_totals, to_entropies = (g if g is None else g.float() for g in gradients)
+        log_totals, entropies = log_totals.float()[:, None], entropies.float()[:, None]
+        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        to_weight = torch.empty_like(weight) if needs_grad[1] else None
+        to_bias = torch.empty_like(bias) if needs_grad[2] else None
+        first_cell = 0
+        for tokens, cells in plan.chunks:
+            inputs = [hidden.detach().requires_grad_(), weight[tokens].detach()]
+            inputs.append(None if bias is None else bias[tokens].detach())
+            trained = [inputs[i].requires_grad_() for i in (1, 2) if needs_grad[i]]
+            with torch.enable_grad():
+                logits = plan.logits(*inputs, first_token=tokens.start)
+            logprobs = logits - log_totals
+            factor = 0 if to_totals is None else to_totals[:, None]
+            if to_entropies is not None:
+                factor = (logprobs + entropies).mul_(-to_entropies[:, None]).add_(factor)
+            to_logits = logprobs.exp_().mul_(factor)
+            if to_chosen is not None:
+                to_logits[cells] += to_chosen[first_cell : first_cell + len(cells[0])]
+                first_cell += len(cells[0])
+            own, *to_trained = torch.autograd.grad(logits, [inputs[0], *trained], to_logits)
+            to_hidden += own
+            wholes = [whole for whole in (to_weight, to_bias) if whole is not None]
+            for whole, part in zip(wholes, to_trained, strict=True):
+                whole[tokens] = part
+        return to_hidden.to(hidden.dtype), to_weight, to_bias, None

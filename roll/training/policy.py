@@ -40,7 +40,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self._adapter = model, adapter
         algo, self._temperature = config.algo, config.rollout.temperature
-        self.head = Head(model, self._temperature, bool(algo.entropy_coef) or algo.has_own_loss)
+        self.head = Head(model, self._temperature)
         self._cached_pass: tuple[Pack, Tensor] | None = None  # a pack and its hidden states
         self.value_head = None
         if algo.estimator == "gae":

@@ -13,6 +13,7 @@ from roll.cluster.rendezvous import Rank
 from roll.config.schema import Config
 from roll.model.forward import logit_chunk_rows
 from roll.model.loading import (
+    align_weights,
     can_share_prefixes,
     load_model,
     prefer_sparse_attention,
@@ -51,6 +52,8 @@ class TrainerWorker:
         self._ranks = ranks = Ranks(rank, config.trainer.workers)
         device = set_up_torch(config.device, max(1, (config.threads or 1) // ranks.count))
         model = load_model(config, model_dir, merge_adapter=not config.model.lora)
+        if config.device == "cpu" and config.trainer.zero_stage == 0:
+            align_weights(model)  # so that a sampler can use them: see `Config.shares_weights`
         for module in vision_modules(model):
             module.requires_grad_(config.trains_vision)
         teacher = load_teacher(config, model_dir) if config.algo.teacher else None

@@ -24,10 +24,11 @@ from roll.samplers.torch import tree_attention
 from roll.samplers.torch.context import Context
 from roll.samplers.torch.prefix_index import NO_PATH, PrefixIndex
 from roll.samplers.torch.state_cache import StateCache, state_bytes
-from roll.samplers.torch.tree_attention import AttentionPlan, Segment, make_blocks
+from roll.samplers.torch.tree_attention import AttentionPlan, Segment, as_index, make_blocks
 from roll.types import Picture
 
-_TOKENS_AT_ONCE = 512  # per forward pass, which bounds a long prompt's activation memory
+# Per forward pass, which bounds a long prompt's activation memory.
+TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}
 _CACHED_PICTURES = 256
 _INDEX_BYTES = 256  # the prefix index's memory for each cached token
 
@@ -108,7 +109,7 @@ class TreeCache:
         if self._state_bytes:
             self._states = self._states or StateCache(self._model, self.max_contexts)
             uncached = self._states.rewind(contexts, uncached)
-        for segments in _split_into_passes(uncached):
+        for segments in _split_into_passes(uncached, TOKENS_AT_ONCE[self._model.device.type]):
             self._compute(segments)
         self._paths = {context: path for context, (path, _) in zip(contexts, extended, strict=True)}
         return self._hidden[[int(path[-1]) for path, _ in extended]]
@@ -128,7 +129,7 @@ class TreeCache:
             self._model.device,
         )
         plan = AttentionPlan(
-            slots=torch.as_tensor(slots, device=device),
+            slots=as_index(slots, device),
             blocks=make_blocks(segments, set(self._windows), device),
             windows=self._windows,
             store=self._store,
@@ -159,9 +160,9 @@ class TreeCache:
         )
 
 
-def _split_into_passes(segments: list[Segment]) -> Iterator[list[Segment]]:
+def _split_into_passes(segments: list[Segment], limit: int) -> Iterator[list[Segment]]:
     """Splits the new tokens into forward passes, in order, so that ancestors are computed first."""
-    batch, room = [], _TOKENS_AT_ONCE
+    batch, room = [], limit
     for path, tokens in segments:
         while tokens:
             taken, tokens = tokens[:room], tokens[room:]
@@ -169,7 +170,7 @@ def _split_into_passes(segments: list[Segment]) -> Iterator[list[Segment]]:
             room -= len(taken)
             if not room:
                 yield batch
-                batch, room = [], _TOKENS_AT_ONCE
+                batch, room = [], limit
     if batch:
         yield batch
 
@@ -191,7 +192,8 @@ class NoCache:
     def last_hidden(self, contexts: list[Context]) -> Tensor:
         sequences = [context.tokens_from(0) for context in contexts]
         rows: dict[int, Tensor] = {}
-        for pack in make_packs(sequences, _TOKENS_AT_ONCE, share=False):
+        limit = TOKENS_AT_ONCE[self._model.device.type]
+        for pack in make_packs(sequences, limit, share=False):
             ends = [int(path[-1]) for path in pack.paths.values()]
             rows.update(zip(pack.paths, hidden_states(self._model, pack)[ends], strict=True))
         return torch.stack([rows[index] for index in range(len(contexts))])

@@ -11,7 +11,7 @@ import torch
 from roll.config.schema import Config
 from roll.errors import ConfigError, RunError
 from roll.model.forward import logit_chunk_rows, next_token_logprobs
-from roll.model.loading import load_model, set_up_torch
+from roll.model.loading import aligned, load_model, set_up_torch
 from roll.model.tokenizer import StopChecker
 from roll.samplers.base import DIVERGED, WeightVersionGuard, check_tokens
 from roll.samplers.torch.context import Context
@@ -47,6 +47,7 @@ class TorchSampler:
         model = load_model(config, model_dir)
         self._model = model.requires_grad_(False).to(self._device)
         self._parameters = dict(self._model.named_parameters())
+        self._shares_weights = config.shares_weights
         for parameter in self._parameters.values():
             # Weights that are memory-mapped from a file aren't aligned, which changes rounding.
             # A copy gives bitwise the same results as weights that are restored after `offload`.
@@ -116,6 +117,9 @@ class TorchSampler:
         for weights in self._receiver.weights(bucket):
             for name, tensor in weights.items():
                 parameter = self._parameters[name]
+                if self._shares_weights:
+                    parameter.data = aligned(tensor)
+                    continue
                 if parameter.shape != tensor.shape:  # `offload` has freed the parameter
                     parameter.data = parameter.new_empty(tensor.shape)
                 parameter.copy_(tensor)  # free if a broadcast has written into the parameter

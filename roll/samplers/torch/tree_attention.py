@@ -1,11 +1,12 @@
 """Computes attention of new tokens over the KV cache, as a transformers attention implementation.
 
 The model runs on the new tokens of all contexts as one unpadded row. Only attention needs to know
-which context a token belongs to. It works in blocks of queries that share most of their keys.
+which context a token belongs to. It works in blocks of queries that share most of their keys. On a
+GPU, where each call costs more than its arithmetic, decoding works in padded batches instead.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +19,10 @@ from roll.model.sdpa import attend
 from roll.types import Ids
 
 NAME = "roll_tree"  # the name of this attention implementation in transformers
-_BLOCK_OVERHEAD = 2048  # an extra block costs about as much as this many masked query-key pairs
+# An extra block costs about as much as this many masked query-key pairs.
+_BLOCK_OVERHEAD = {"cpu": 2048, "cuda": 2**20}
+# The most keys, with padding, that one batch of decoding contexts copies. 0 makes no batches.
+BATCH_KEYS = {"cpu": 0, "cuda": 2**18}
 
 
 class Segment(NamedTuple):
@@ -29,38 +33,78 @@ class Segment(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The queries and keys of one attention call."""
+    """The queries and keys of one attention call. Each row has the same number of queries."""
 
     queries: slice  # positions in the row of new tokens
-    keys: dict[int | None, Tensor]  # by sliding window size: cache slots
-    masks: dict[int | None, Tensor]  # by sliding window size: [queries, keys]
+    keys: dict[int | None, Tensor]  # by sliding window size: [rows, keys] cache slots
+    masks: dict[int | None, Tensor]  # by sliding window size: [rows, 1, queries, keys]
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionPlan:
     """What every layer's attention needs in one forward pass."""
 
-    slots: Tensor  # [tokens] the cache slot of each new token
+    slots: Tensor | slice  # [tokens] the cache slot of each new token
     blocks: list[Block]
     windows: list[int | None]  # each layer's sliding window, or None
     store: dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values, [capacity, heads, dim]
     capacity: int
 
 
+def as_index(slots: np.ndarray, device: torch.device) -> Tensor | slice:
+    """Returns an index for the slots. It is a slice if possible, which is faster to write."""
+    if (np.diff(slots) == 1).all():
+        return slice(int(slots[0]), int(slots[-1]) + 1)
+    return torch.as_tensor(slots, device=device)
+
+
 def make_blocks(
     segments: list[Segment], windows: set[int | None], device: torch.device
 ) -> list[Block]:
     """Groups the segments into attention blocks, each with keys and a mask for every window."""
+    groups: Iterable[tuple[list[Segment], np.ndarray | None]]
+    if BATCH_KEYS[device.type] and all(len(segment.tokens) == 1 for segment in segments):
+        groups = ((batch, None) for batch in _batch_segments(segments, BATCH_KEYS[device.type]))
+    else:
+        groups = _group_segments(segments, _BLOCK_OVERHEAD[device.type])
     blocks, start = [], 0
-    for members, keys in _group_segments(segments):
+    for members, keys in groups:
         stop = start + sum(len(segment.tokens) for segment in members)
         blocks.append(block := Block(slice(start, stop), {}, {}))
         for window in windows:
-            own_keys, mask = _keys_and_mask(members, keys, window)
+            if keys is None:
+                own_keys, mask = _padded_keys_and_mask(members, window)
+            else:
+                own_keys, mask = (each[None] for each in _keys_and_mask(members, keys, window))
             block.keys[window] = torch.as_tensor(own_keys, device=device)
-            block.masks[window] = torch.as_tensor(mask, device=device)
+            block.masks[window] = torch.as_tensor(mask[:, None], device=device)
         start = stop
     return blocks
+
+
+def _batch_segments(segments: list[Segment], limit: int) -> Iterator[list[Segment]]:
+    """Splits the segments, in order, into batches of at most `limit` keys with padding."""
+    batch: list[Segment] = []
+    longest = 0
+    for segment in segments:
+        longest = max(longest, len(segment.path))
+        if batch and (len(batch) + 1) * longest > limit:
+            yield batch
+            batch, longest = [], len(segment.path)
+        batch.append(segment)
+    yield batch
+
+
+def _padded_keys_and_mask(
+    members: list[Segment], window: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the keys of segments of one token each, [segments, keys], and [segments, 1, keys]."""
+    paths = [path[-window:] if window else path for path, _ in members]
+    lengths = np.array([len(path) for path in paths])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    keys = np.full(mask.shape, paths[0][-1])  # an unwritten slot may hold NaN, which no mask hides
+    keys[mask] = np.concatenate(paths)
+    return keys, mask[:, None]
 
 
 def _keys_and_mask(
@@ -85,7 +129,9 @@ def _keys_and_mask(
     return keys, np.concatenate(rows)
 
 
-def _group_segments(segments: list[Segment]) -> Iterator[tuple[list[Segment], np.ndarray]]:
+def _group_segments(
+    segments: list[Segment], overhead: int
+) -> Iterator[tuple[list[Segment], np.ndarray]]:
     """Yields each block's segments, and the sorted cache slots of its keys.
 
     Neighbouring segments join a block while about half of its query-key pairs remain visible.
@@ -95,7 +141,7 @@ def _group_segments(segments: list[Segment]) -> Iterator[tuple[list[Segment], np
     for segment in segments:
         new, added = _not_among(keys, segment.path), len(segment.tokens) * len(segment.path)
         pairs = (queries + len(segment.tokens)) * (len(keys) + len(new))
-        if members and pairs > 2 * (visible + added) + _BLOCK_OVERHEAD:
+        if members and pairs > 2 * (visible + added) + overhead:
             yield members, keys
             members, keys, new, queries, visible = [], keys[:0], segment.path, 0, 0
         members.append(segment)
@@ -138,20 +184,18 @@ def _attend(
             value.new_empty(plan.capacity, value.shape[1], value.shape[3]),
         )
     keys, values = plan.store[layer]
-    keys.index_copy_(0, plan.slots, key[0].transpose(0, 1))
-    values.index_copy_(0, plan.slots, value[0].transpose(0, 1))
-    window = plan.windows[layer]
-    outputs = [
-        attend(
-            query[:, :, block.queries],
-            keys.index_select(0, block.keys[window]).transpose(0, 1)[None],
-            values.index_select(0, block.keys[window]).transpose(0, 1)[None],
-            block.masks[window],
-            settings,
+    keys[plan.slots], values[plan.slots] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    window, outputs = plan.windows[layer], []
+    for block in plan.blocks:
+        slots = block.keys[window]
+        own_keys, own_values = (
+            each.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+            for each in (keys, values)
         )
-        for block in plan.blocks
-    ]
-    return torch.cat(outputs, dim=1), None
+        queries = query[0, :, block.queries].unflatten(1, (len(slots), -1)).transpose(0, 1)
+        output = attend(queries, own_keys, own_values, block.masks[window], settings)
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

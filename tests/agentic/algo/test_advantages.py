@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 
 from roll.algo.advantages import compute_advantages
-from roll.algo.losses import entropy, kl_penalty, ppo_loss
+from roll.algo.losses import kl_penalty, ppo_loss
 from roll.algo.schedules import lr_factor
 from roll.config.schema import AlgoConfig, TrainerConfig
 from roll.types import Episode, Picture, Slot, Task, Turn
@@ -186,14 +186,6 @@ def test_the_clip_has_separate_bounds():
 def test_the_kl_estimate_averages_to_the_divergence():
     p, q = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.3, 0.3, 0.4])
     assert float(p @ kl_penalty(p.log(), q.log())) == approx(float(p @ (p / q).log()))
-
-
-def test_an_impossible_token_adds_no_entropy():
-    logits = torch.tensor([[0.0, 0.0, -torch.inf]], requires_grad=True)
-    value = entropy(logits.log_softmax(-1))
-    value.backward()
-    assert value.item() == approx(np.log(2))
-    assert logits.grad.isfinite().all()
 
 
 def test_schedules():

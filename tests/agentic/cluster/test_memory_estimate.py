@@ -14,11 +14,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import roll
 from roll.cluster import gpus, memory_estimate
 from roll.cluster.memory_estimate import sampler_memory, trainer_memory
-from roll.cluster.model_size import ModelSize
+from roll.cluster.model_size import FUSED_MODEL_TYPES, ModelSize
 from roll.cluster.report import Device, report_memory
 from roll.driver.preflight import resolve_config
+from roll.model import fused
 from roll.model.forward import logit_chunk_rows
+from roll.samplers.torch import kv_cache
 from roll.samplers.vllm import engine_arguments
+from roll.training import head
 from roll.training.worker import TrainerWorker
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "head_dim": 64}
@@ -28,7 +31,7 @@ CASES = {
     "checkpointing": (1024, {"trainer": {"gradient_checkpointing": True}}),
     "lora": (512, {"model": {"lora": {"rank": 16}}}),
     "reference": (32, {"algo": {"kl_coef": 0.1}}),
-    "sampler": (1024, {"sampler": {"cache_gb": 0.02}}),
+    "sampler": (1024, {"sampler": {"cache_gb": 0.02}, "cluster": {}}),  # with its own weights
 }
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
@@ -59,6 +62,9 @@ def test_the_estimates_constants_are_those_of_the_workers(llama):
     model = AutoModelForCausalLM.from_pretrained(llama)
     vocabulary = AutoConfig.from_pretrained(llama).vocab_size
     assert logit_chunk_rows(model) == memory_estimate.LOGITS_AT_ONCE["cpu"] // vocabulary
+    assert memory_estimate.CHUNK_LOGITS == head.CHUNK_LOGITS
+    assert memory_estimate.TOKENS_AT_ONCE == kv_cache.TOKENS_AT_ONCE
+    assert [name.title().replace("_", "") for name in FUSED_MODEL_TYPES] == [*fused.FAMILIES]
     shared = resolve_config(roll.load_config("gpu_1"), gpus=1)
     share = engine_arguments(shared, "")["gpu_memory_utilization"]
     assert share == memory_estimate.VLLM_COLOCATED_SHARE

@@ -128,7 +128,7 @@ def converse(sampler, rng, rewrites, turns=3, episodes=6):
     + [("qwen3_5", 0.01, True), ("gpt_oss", 5e-5, True)],
 )
 def test_cached_logprobs_match_a_plain_pass(folder_of, family, cache_gb, rewrites, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_TOKENS_AT_ONCE", 13)
+    monkeypatch.setitem(kv_cache.TOKENS_AT_ONCE, "cpu", 13)
     monkeypatch.setattr(prefix_index, "_CHUNK", 3)
     model = AutoModelForCausalLM.from_pretrained(folder_of(family))
     sampler = make_sampler(folder_of(family), cache_gb)

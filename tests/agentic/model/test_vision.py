@@ -112,7 +112,7 @@ def test_equal_text_with_other_images_shares_nothing_from_the_image_on(seer):
 
 
 def test_a_pass_may_end_inside_an_image(train, seer, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_TOKENS_AT_ONCE", 5)
+    monkeypatch.setitem(kv_cache.TOKENS_AT_ONCE, "cpu", 5)
     run = train(GALLERY, seer("qwen3_vl"), max_steps=1, debug=False, eval={"every": 0})
     assert read_metrics(run)[1]["policy/logprob_gap"] < 1e-4
 

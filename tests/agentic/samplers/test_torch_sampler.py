@@ -6,14 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from batches import Trainer
 from pytest import approx
 from safetensors.numpy import load_file
-from tiny import FAMILIES, make_config, plain_logprobs, replies_to
+from tiny import FAMILIES, decided, make_config, plain_logprobs, replies_to
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from roll.cluster.rendezvous import Rank
 from roll.errors import ConfigError, RunError
 from roll.model.forward import next_token_logprobs
 from roll.model.loading import empty_model
+from roll.samplers.torch import tree_attention
 from roll.samplers.torch.sampler import TorchSampler
 from roll.types import Request
 from roll.weight_sync.vllm_names import to_vllm_weights
@@ -76,6 +79,28 @@ def test_logprobs_match_a_plain_pass_across_turns(model_of, family, cache_gb):
         assert reply.logprobs == approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("batch_keys", [50, 10**6])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+def test_decoding_in_padded_batches_as_on_a_gpu(model_of, family, batch_keys, monkeypatch):
+    monkeypatch.setitem(tree_attention.BATCH_KEYS, "cpu", batch_keys)
+    model = load(model_of(family))
+    for asked, reply in converse(make_sampler(model_of(family))):
+        expected = plain_logprobs(model, asked.prompt, reply.ids, 0.7)
+        assert reply.logprobs == approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sections", "shares"),
+    [({}, True), ({"rollout": {"lag": 1}}, False), ({"cluster": {}}, False)],
+)
+def test_in_one_process_the_sampler_keeps_no_copy_of_the_weights(llama, sections, shares):
+    config = decided(llama, **sections)
+    trainer, sampler = Trainer(config, llama, Rank()), TorchSampler(config, llama)
+    sampler.load_weights(trainer.sender.bucket(0))
+    pairs = zip(sampler._model.parameters(), trainer.policy.model.parameters(), strict=True)
+    assert {own.data_ptr() == trained.data_ptr() for own, trained in pairs} == {shares}
+
+
 def test_a_prompt_longer_than_one_forward_pass(llama):
     prompt = random.Random(0).choices(range(250), k=1200)
     requests = [request(prompt), request([*prompt[:700], 3])]
@@ -124,7 +149,8 @@ def fixed_logits(sampler, logits):
     head = sampler._model.lm_head
     row = torch.full((head.out_features,), -torch.inf)
     row[: len(logits)] = torch.tensor(logits)
-    head.forward = lambda hidden: row.expand(len(hidden), -1)
+    head.weight = torch.nn.Parameter(torch.zeros_like(head.weight), requires_grad=False)
+    head.bias = torch.nn.Parameter(row, requires_grad=False)
     return sampler
 
 

@@ -29,10 +29,9 @@ from transformers import AutoModelForCausalLM
 
 from roll import ConfigError, load_config
 from roll.cluster.rendezvous import Rank, listen
-from roll.model import forward
 from roll.storage.checkpoints import checksum
 from roll.storage.worker import StoreWorker
-from roll.training import checkpoint_state
+from roll.training import checkpoint_state, head
 from roll.training import weights as reading
 from roll.weight_sync.buckets import to_tensor
 
@@ -78,7 +77,7 @@ def gradient(rank, model_dir, samples, **sections):
 def in_small_chunks(rank, *args, **sections):
     """The ranks then call the output layer unequally often."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(forward.LOGITS_AT_ONCE, "cpu", 1500)
+        patch.setitem(head.CHUNK_LOGITS, "cpu", 1500)
         return gradient(rank, *args, **sections)
 
 

@@ -6,7 +6,7 @@ from batches import EVERY_TERM, RATE, branching_samples, distance, flat, whole, 
 from pytest import approx
 from tiny import own_attention
 
-from roll.model import forward
+from roll.training import head
 
 
 def transformers_loss(model, samples):
@@ -30,7 +30,7 @@ def transformers_loss(model, samples):
 )
 def test_the_loss_and_its_gradient_are_those_of_transformers(llama, sections, monkeypatch):
     """The config's sampling temperature is 0.7, and must not apply."""
-    monkeypatch.setitem(forward.LOGITS_AT_ONCE, "cpu", 6000)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 6000)
     trainer, samples = with_sgd(llama, **sections), branching_samples(0)
     loss = transformers_loss(trainer.policy.model, samples)
     expected = flat(torch.autograd.grad(loss, trainer.policy.trained_groups()[0]))

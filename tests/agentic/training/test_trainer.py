@@ -21,6 +21,7 @@ from roll.cluster.rendezvous import Rank
 from roll.model import cpu_attention as blocks
 from roll.model import cpu_linear as linear
 from roll.model import forward
+from roll.training import head
 
 
 def make_trainer(model_dir, algo=None, **trainer):
@@ -106,12 +107,13 @@ def test_packed_and_unpacked_gradients_agree(model_of, family, seed, monkeypatch
 def test_chunks_of_the_output_layer_give_the_same_gradient(llama, monkeypatch):
     samples = branching_samples(2)
     whole = gradient(make_trainer(llama, EVERY_TERM), samples)
-    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", {"cpu": 1500})
-    trainer, rows = make_trainer(llama, EVERY_TERM), []
-    layer = trainer.policy.model.lm_head
-    layer.forward = lambda x, plain=layer.forward: rows.append(len(x)) or plain(x)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1500)
+    trainer, widths = make_trainer(llama, EVERY_TERM), []
+    monkeypatch.setattr(
+        forward, "linear", lambda x, weight, bias: widths.append(len(weight)) or x @ weight.T
+    )
     assert (gradient(trainer, samples) - whole).norm() / whole.norm() < 1e-5
-    assert max(rows) == 4
+    assert max(widths) == 64
 
 
 @pytest.mark.parametrize(("checkpointing", "passes"), [(False, 1), (True, 2)])
@@ -207,7 +209,7 @@ def test_the_update_reuses_the_critics_pass_over_the_same_tree(llama, dropped, p
 
 
 def test_no_tensor_grows_with_the_batch_or_holds_a_whole_packs_mask(llama, monkeypatch):
-    monkeypatch.setitem(forward.LOGITS_AT_ONCE, "cpu", 2**14)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 2**14)
 
     class Largest(TorchDispatchMode):
         size = 0

@@ -1,0 +1,104 @@
+"""Replaces a model's RMS norms and SwiGLU activations with versions that move less memory.
+
+transformers writes both as chains of small operations, and autograd keeps each one's result. The
+versions here compute the same functions, and keep only their inputs for the backward pass.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm, silu
+
+from roll.model import cpu_linear
+
+# The families whose `...RMSNorm` and `...MLP` classes are the same as Llama's.
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
+# By the class of a linear layer: how it multiplies in the forward and in the backward pass.
+_PRODUCTS = {
+    nn.Linear: (linear, linear),
+    cpu_linear.Linear: (cpu_linear.linear, cpu_linear.backward_product),
+}
+
+
+def use_fused_layers(model: nn.Module) -> None:
+    """Switches the layers in place. Their parameters and submodules stay as they are."""
+    for layer in model.modules():
+        name, activation = type(layer).__name__, type(getattr(layer, "act_fn", None)).__name__
+        if name.removesuffix("RMSNorm") in FAMILIES:
+            layer.__class__ = _with_forward(type(layer), _normalise)
+        elif name.removesuffix("MLP") in FAMILIES and activation in ("SiLU", "SiLUActivation"):
+            layer.__class__ = _with_forward(type(layer), _feed_forward)
+
+
+@cache
+def _with_forward(original: type, forward: Any) -> type:
+    return type(original.__name__, (original,), {"forward": forward})
+
+
+def _normalise(layer: Any, hidden: Tensor) -> Tensor:
+    if hidden.is_cuda or hidden.dtype != torch.float32:  # torch has a fused kernel only for a GPU
+        return rms_norm(hidden, hidden.shape[-1:], layer.weight, layer.variance_epsilon)
+    if not torch.is_grad_enabled():
+        return (hidden * _inverse_rms(hidden, layer.variance_epsilon)).mul_(layer.weight)
+    return _RMSNorm.apply(hidden, layer.weight, layer.variance_epsilon)
+
+
+def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
+    gate, up = layer.gate_proj(hidden), layer.up_proj(hidden)
+    if not torch.is_grad_enabled():
+        return layer.down_proj(silu(gate, inplace=True).mul_(up))
+    down = layer.down_proj
+    # LoRA's layers must be called, and so must a layer whose weight ZeRO-3's hook gathers.
+    if type(down) not in _PRODUCTS or down.bias is not None or down._forward_pre_hooks:
+        return down(silu(gate) * up)
+    rows = _SwiGLU.apply(gate.flatten(0, -2), up.flatten(0, -2), down.weight, _PRODUCTS[type(down)])
+    return rows.view(*gate.shape[:-1], down.out_features)
+
+
+def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
+    """Returns 1 / sqrt(mean(hidden ** 2) + epsilon): [..., width] -> [..., 1]."""
+    norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+    return norm.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = _inverse_rms(hidden, epsilon)
+        context.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Tensor | None, ...]:
+        hidden, weight, scale = context.saved_tensors
+        width, gradient = hidden.shape[-1], gradient.contiguous()
+        # An RMS norm is a layer norm that doesn't subtract the mean. So use the layer norm's fused
+        # kernel with a mean of 0, and add back what that kernel subtracts for the mean's gradient.
+        no_mean, wanted = torch.zeros_like(scale), [True, context.needs_input_grad[1], False]
+        to_hidden, to_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, hidden, [width], no_mean, scale, weight, None, wanted
+        )
+        return to_hidden.add_((gradient @ weight)[..., None] * scale / width), to_weight, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Returns (silu(gate) * up) @ weight.T, for `gate` and `up` of [rows, intermediate]."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor, weight: Tensor, products: Any) -> Tensor:
+        context.save_for_backward(gate, up, weight)
+        product, context.product = products
+        return product(silu(gate).mul_(up), weight, None)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Tensor | None, ...]:
+        gate, up, weight = context.saved_tensors
+        gradient, activated, to_weight = gradient.contiguous(), silu(gate), None
+        if context.needs_input_grad[2]:
+            to_weight = context.product(gradient.T, (activated * up).T)
+        to_gate = context.product(gradient, weight.T)
+        to_up = activated.mul_(to_gate)
+        torch.ops.aten.silu_backward(to_gate.mul_(up), gate, grad_input=to_gate)
+        return to_gate, to_up, to_weight, None
