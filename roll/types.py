@@ -305,6 +305,8 @@ class RolloutState:
     unfinished: dict[int, dict[tuple[str, int], GroupTask]] = field(default_factory=dict)
     # A few first-turn prompts, chosen once, on which the diagnostics measure every update.
     probe_prompts: list[Ids] = field(default_factory=list)
+    # The weights of `algo.critic: least_squares`. Empty until its first fit.
+    critic: list[float] = field(default_factory=list)
     # The last step's metrics, held from the end of its update until the step has been evaluated
     # and reported. None at all other times.
     unreported: Metrics | None = None

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # The timeline shows each worker method, or all methods of an attribute, under a phase of the step.
 _METHODS_BY_PHASE = {
     "rollout": "start_batch submit poll",
-    "update": "values update",
+    "update": "critic update",
     "sync": "sender begin_weights load_weights commit_weights",
     "save": "write_episodes write_env_states saver checkpoints "
     "begin_export next_export_chunk add_to_export",

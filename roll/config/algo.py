@@ -56,6 +56,7 @@ class AlgoConfig(Section):
     gamma: Fixed[Fraction] = 1.0
     whiten: Fixed[bool] = False
     lam: Fixed[Fraction] = 0.95
+    critic: Fixed[Literal["joint", "least_squares"]] = "joint"
     epochs: Fixed[Count] = 1
     minibatches: Fixed[PositiveInt] = 1
     clip_low: Fixed[Fraction] = 0.2
@@ -84,6 +85,11 @@ class AlgoConfig(Section):
     @property
     def has_own_loss(self) -> bool:
         return ":" in self.loss
+
+    @property
+    def used_critic(self) -> str | None:
+        """`critic`, or None if the estimator uses no critic."""
+        return self.critic if self.estimator == "gae" else None
 
     def settings_for(self, built_in: Callable[..., Any]) -> dict[str, Any]:
         """Returns the keyword arguments for a built-in estimator or loss, from this section."""

@@ -61,7 +61,7 @@ def write_branch(source: KeptCheckpoint, config: Config, files: Files) -> None:
     is_model_changed = any(change.startswith("model.") for change in changes)
     copied = ("metrics.jsonl", *[TRAINER, INDEX_FILE] * trains_same_parameters(config, old))
     copied += () if is_model_changed else ("sampler-",)
-    drops_critic = old.algo.estimator == "gae" != config.algo.estimator
+    drops_critic = old.algo.used_critic not in (None, config.algo.used_critic)
 
     files.remove("checkpoints")  # what an interrupted start may have left
     target.begin(step)
@@ -80,6 +80,8 @@ def write_branch(source: KeptCheckpoint, config: Config, files: Files) -> None:
     _fit_to_envs(state, config, old)
     if is_model_changed:
         state.probe_prompts = []
+    if drops_critic or not trains_same_parameters(config, old):
+        state.critic = []
     target.add_rollout_state(step, state)
     target.write_manifest(step)
 
@@ -99,16 +101,18 @@ def _warn_of_trainer_changes(config: Config, source: RecordedRun) -> None:
         )
     if config.rollout.lag > old.rollout.lag and config.algo.importance == "none":
         log.warning("algo.importance is none, so nothing corrects for the new rollout.lag")
-    has_critic, had_critic = (each.algo.estimator == "gae" for each in (config, old))
+    critic, old_critic = config.algo.used_critic, old.algo.used_critic
     if not trains_same_parameters(config, old):
         _not_kept(
-            f"the optimiser's state{' or the critic' * had_critic}, since other parameters are "
-            "trained now. The checkpoint's weights are kept, and become the reference model"
+            f"the optimiser's state{' or the critic' * bool(old_critic)}, since other parameters "
+            "are trained now. The checkpoint's weights are kept, and become the reference model"
         )
         return
-    if had_critic and not has_critic:
+    if old_critic and critic and critic != old_critic:
+        _not_kept(f"the {old_critic} critic, so an untrained {critic} critic replaces it")
+    if old_critic and not critic:
         _not_kept(f"the critic, which {config.algo.estimator} doesn't use")
-    if has_critic and not had_critic:
+    if critic and not old_critic:
         log.warning("The checkpoint has no critic, so an untrained one is added")
     if is_path_changed and not has_initial_model:
         log.warning(

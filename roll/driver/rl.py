@@ -108,9 +108,10 @@ class RLPipeline:
 
     async def critic_values(self, episodes: list[Episode]) -> list[list[float]]:
         """Returns the values that `compute_advantages` takes. Only GAE has a critic."""
-        if self.config.algo.estimator != "gae":
+        if not self.config.algo.used_critic:
             return []
-        return await self.trainer.values([e for e in episodes if e.in_baselines], self.store.run_on)
+        scored = [episode for episode in episodes if episode.in_baselines]
+        return await self.trainer.values(scored, self.state.critic, self.store.run_on)
 
     async def update(self, step: int, episodes: list[Episode]) -> Metrics:
         if not (trained := [episode for episode in episodes if episode.trained]):
@@ -121,6 +122,9 @@ class RLPipeline:
         metrics = await self.trainer.update(
             trained, step, self.state.probe_prompts, self.store.run_on
         )
+        if self.config.algo.used_critic == "least_squares":  # on the new weights' hidden states
+            fitting = self.trainer.fit_critic(trained, self.state.critic, self.store.run_on)
+            self.state.critic = await fitting
         if self.config.rollout.schedule == "stream" or self.config.rollout.lag > 1:
             metrics |= staleness_metrics(episodes, version=step - 1)
             tracer.count("staleness", mean=metrics["staleness/mean"], max=metrics["staleness/max"])

@@ -33,7 +33,7 @@ def use_fused_layers(model: nn.Module) -> None:
 
 
 @cache
-def _with_forward(original: type, forward: Any) -> type:
+def _with_forward(original: Any, forward: Any) -> type:
     return type(original.__name__, (original,), {"forward": forward})
 
 

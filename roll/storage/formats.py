@@ -137,6 +137,7 @@ class _RolloutFile(BaseModel):
     batches: dict[int, list[_PendingEpisode]]
     unfinished: dict[int, list[tuple[str, int, int, int]]] = Field({}, exclude_if=not_)  # GroupTask
     watched: list[tuple[_StoredId, ...]] = []  # RolloutState.probe_prompts
+    critic: list[float] = Field([], exclude_if=not_)
     unreported: dict[str, int | float] | None = None
     pictures: dict[str, _Base64]  # PNG files, by digest
 
@@ -217,6 +218,7 @@ def encode_rollout_state(state: RolloutState) -> Iterator[FileChunk]:
         "batches": {step: [*map(pending, batch)] for step, batch in state.batches.items()},
         "unfinished": {step: [*groups.values()] for step, groups in state.unfinished.items()},
         "watched": [*map(ids, state.probe_prompts)],
+        "critic": state.critic,
         "unreported": state.unreported,
         "pictures": pictures,
     }
@@ -256,6 +258,7 @@ def decode_rollout_state(read: Callable[[str], bytes]) -> RolloutState:
             for step, rows in stored.unfinished.items()
         },
         probe_prompts=[*map(ids, stored.watched)],
+        critic=stored.critic,
         unreported=stored.unreported,
     )
 

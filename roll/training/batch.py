@@ -11,7 +11,7 @@ from torch import Tensor
 
 from roll.algo.samples import reply_lengths
 from roll.model.packing import Pack, make_packs
-from roll.training.critic import CriticBatch
+from roll.training.critic_plan import CriticBatch
 from roll.training.partition import RankBatch, model_input
 from roll.training.ranks import Ranks
 from roll.types import Ids

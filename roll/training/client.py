@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from roll.cluster.client import Result
 from roll.cluster.group import WorkerGroup
 from roll.config.schema import Config
-from roll.training.critic import CriticBatch, plan_values
+from roll.training.critic_plan import CriticBatch, CriticPlan, mean_targets, plan_values
 from roll.training.partition import RankBatch, plan_update, split_batch
 from roll.types import Bucket, Episode, FileChunk, Ids, Metrics, Sample
 from roll.utils.aio import gather_or_cancel
@@ -18,6 +18,7 @@ from roll.utils.aio import gather_or_cancel
 if TYPE_CHECKING:
     from roll.training.worker import TrainerWorker
 
+Share = TypeVar("Share")
 RunOn = Callable[[Callable[..., Any], list[Episode]], Awaitable[Any]]  # see `StoreClient.run_on`
 
 
@@ -52,19 +53,27 @@ class TrainerClient(WorkerGroup["TrainerWorker"]):
         batches = await self._split(samples, [list(range(len(samples)))], supervised=True)
         return await self._scatter(batches, lambda rank, own: rank.supervised_loss(own))
 
-    async def values(self, episodes: list[Episode], run_on: RunOn) -> list[list[float]]:
-        """Returns the critic's values of each episode's prompts, and of any `next_prompt`."""
-        ranks, shares = len(self.workers), await self.shares_prefixes()
-        plan = await run_on(partial(plan_values, ranks=ranks, share_prefixes=shares), episodes)
+    async def values(
+        self, episodes: list[Episode], weights: Sequence[float], run_on: RunOn
+    ) -> list[list[float]]:
+        """Returns the critic's values of each episode's prompts, and of any `next_prompt`.
 
-        async def values_of(rank: int) -> list[float]:
-            prompts = plan.shares[rank]
-            own = _holders(episodes, plan.first_sequences, (each.sequence for each in prompts))
-            batch = CriticBatch(prompts=prompts, episodes=own)
-            return await self.workers[rank].call(lambda worker: worker.values(batch))
-
-        values = [*chain(*await gather_or_cancel(*map(values_of, range(ranks))))]
+        `weights` are those of a `least_squares` critic.
+        """
+        plan, batches = await self._plan_values(episodes, run_on)
+        by_rank = await self._call_each(batches, lambda rank, own: rank.critic.values(own, weights))
+        values = [*chain(*by_rank)]
         return [[values[number] for number in numbers] for numbers in plan.value_numbers]
+
+    async def fit_critic(
+        self, episodes: list[Episode], weights: Sequence[float], run_on: RunOn
+    ) -> list[float]:
+        """Returns the weights of a `least_squares` critic, fitted to the turns' value targets."""
+        plan, batches = await self._plan_values(episodes, run_on)
+        shares = list(zip(batches, mean_targets(plan, episodes), strict=True))
+        return await self._scatter(
+            shares, lambda rank, own: rank.critic.fit(own[0], weights, own[1])
+        )
 
     async def try_update(self, samples: list[Sample]) -> float:
         """Computes the samples' gradient without applying it, and returns its norm."""
@@ -108,15 +117,32 @@ class TrainerClient(WorkerGroup["TrainerWorker"]):
         share_prefixes = await self.shares_prefixes()
         return split_batch(samples, minibatches, ranks, share_prefixes, uses_reference)
 
-    async def _scatter(
-        self, batches: list[RankBatch], call: Callable[["TrainerWorker", RankBatch], Result]
-    ) -> Result:
-        """Calls each rank with its own batch. All ranks return the same, so one result is kept."""
+    async def _plan_values(
+        self, episodes: list[Episode], run_on: RunOn
+    ) -> tuple[CriticPlan, list[CriticBatch]]:
+        ranks, shares = len(self.workers), await self.shares_prefixes()
+        plan = await run_on(partial(plan_values, ranks=ranks, share_prefixes=shares), episodes)
+        firsts = plan.first_sequences
+        return plan, [
+            CriticBatch(prompts=own, episodes=_holders(episodes, firsts, (p.sequence for p in own)))
+            for own in plan.shares
+        ]
+
+    async def _call_each(
+        self, shares: list[Share], call: Callable[["TrainerWorker", Share], Result]
+    ) -> list[Result]:
+        """Calls each rank with its own share of the data."""
 
         async def call_rank(rank: int) -> Result:
-            return await self.workers[rank].call(lambda worker: call(worker, batches[rank]))
+            return await self.workers[rank].call(lambda worker: call(worker, shares[rank]))
 
-        return (await gather_or_cancel(*map(call_rank, range(len(self.workers)))))[0]
+        return await gather_or_cancel(*map(call_rank, range(len(self.workers))))
+
+    async def _scatter(
+        self, shares: list[Share], call: Callable[["TrainerWorker", Share], Result]
+    ) -> Result:
+        """Does `_call_each` for a call to which all ranks return the same, and keeps one result."""
+        return (await self._call_each(shares, call))[0]
 
     async def _stream(
         self,

@@ -1,103 +1,62 @@
-"""Splits the critic's forward pass among the ranks, in time and space linear in distinct tokens.
+"""Runs the critic on one rank. The driver calls it as `rank.critic`, on every rank at once."""
 
-GAE needs the value of each turn's prompt. An episode's prompts are prefixes of a few sequences,
-usually of one. So a prompt is given here as a sequence's index and a length, and is never copied.
-"""
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from array import array
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import NamedTuple
+import torch
+from torch import Tensor
 
-from roll.algo.samples import critic_sequences
-from roll.model.packing import partition_sorted
-from roll.types import Episode, Ids, common_prefix
+from roll.config.schema import Config
+from roll.training.batch import Packer
+from roll.training.critic_plan import CriticBatch
+from roll.training.engines.base import Engine
+from roll.training.least_squares import RidgeRegression, as_weights, predict
+from roll.training.policy import Policy
 
 
-class Prompt(NamedTuple):
-    sequence: int  # the index of a sequence that begins with this prompt
-    length: int
-    shared: int  # how many of its tokens the model also computes for the prompt before it
+@dataclass
+class Critic:
+    """A `joint` critic is the policy's value head, which the update trains.
 
-
-@dataclass(frozen=True, kw_only=True)
-class CriticBatch:
-    """One rank's share of the distinct prompts, in the order of their tokens."""
-
-    prompts: list[Prompt]
-    sequences: dict[int, Ids] = field(default_factory=dict)  # by index
-    # Episodes that stand in for `sequences`, by the index of their first sequence.
-    episodes: dict[int, Episode] = field(default_factory=dict)
-
-    def load_sequences(self) -> dict[int, Ids]:
-        return self.sequences | {
-            index: ids
-            for first, episode in self.episodes.items()
-            for index, (ids, _) in enumerate(critic_sequences(episode), first)
-        }
-
-    def by_tree(self, limit: int) -> Iterator[list[Prompt]]:
-        """Yields the prompts of each prefix tree, divided as `make_packs` would divide them."""
-        members: list[Prompt] = []
-        size = 0
-        for prompt in self.prompts:
-            size += prompt.length - (prompt.shared if members else 0)
-            if members and size > max(limit, prompt.length):
-                yield members
-                members, size = [], prompt.length
-            members.append(prompt)
-        if members:
-            yield members
-
-
-class CriticPlan(NamedTuple):
-    shares: list[list[Prompt]]  # by rank
-    first_sequences: list[int]  # by episode: the index of its first sequence
-    # By episode: where the values of its prompts are among all ranks' values, joined in rank order.
-    value_numbers: list[list[int]]
-
-
-def plan_values(episodes: list[Episode], ranks: int, share_prefixes: bool) -> CriticPlan:
-    """Returns which rank computes which prompt. Fetches one episode at a time, and keeps ids."""
-    sequences: list[tuple[Sequence[int], list[int]]] = []
-    bounds = [0]
-    for episode in episodes:
-        sequences += [(array("q", ids), lengths) for ids, lengths in critic_sequences(episode)]
-        bounds.append(len(sequences))
-    shares, numbers = split_prompts(sequences, ranks, share_prefixes)
-    by_episode = [[n for each in numbers[a:b] for n in each] for a, b in pairwise(bounds)]
-    return CriticPlan(shares, bounds[:-1], by_episode)
-
-
-def split_prompts(
-    sequences: Sequence[tuple[Sequence[int], list[int]]], ranks: int, share_prefixes: bool
-) -> tuple[list[list[Prompt]], list[list[int]]]:
-    """Returns each rank's prompts, and for each sequence its prompts' numbers in the joined shares.
-
-    Args:
-        sequences: Token ids, each with the lengths of the prompts that are its prefixes.
+    A `least_squares` critic is only a list of weights. The driver keeps those, and passes them in.
     """
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index][0])  # type: ignore[arg-type, return-value]
-    common = [0] + [common_prefix(sequences[a][0], sequences[b][0]) for a, b in pairwise(order)]
-    # A prompt's key is the first place in `order` whose sequence begins with it, and its length.
-    # Equal prompts then have equal keys, and the keys sort as the prompts' tokens would.
-    keys: dict[int, list[tuple[int, int]]] = {}
-    path: list[tuple[int, int]] = []  # each place that added tokens to this sequence, after depth
-    for place, index in enumerate(order):
-        del path[bisect_left(path, (common[place],)) :]
-        path.append((common[place], place))
-        keys[index] = [(path[bisect_left(path, (n,)) - 1][1], n) for n in sequences[index][1]]
 
-    distinct = sorted({key for each in keys.values() for key in each})
-    prompts = []
-    for (last_place, last_length), (place, length) in pairwise([(0, 0), *distinct]):
-        # Without a prefix tree, only the prompts of one sequence share their tokens, in one row.
-        is_shared = share_prefixes or place == last_place
-        shared = min(last_length, length, *common[last_place + 1 : place + 1]) if is_shared else 0
-        prompts.append(Prompt(order[place], length, shared))
-    slices = partition_sorted([p.length for p in prompts], [p.shared for p in prompts], ranks)
-    number_of = {key: number for number, key in enumerate(distinct)}
-    numbers = [[number_of[key] for key in keys[index]] for index in range(len(sequences))]
-    return [[prompts[number] for number in each] for each in slices], numbers
+    _config: Config
+    _policy: Policy
+    _engine: Engine
+    _packer: Packer
+
+    @torch.no_grad()
+    def values(self, batch: CriticBatch, weights: Sequence[float] = ()) -> list[float]:
+        """Returns the value of each of this rank's prompts."""
+        values = torch.zeros(len(batch.prompts), dtype=torch.float64, device=self._packer.device)
+        passes, trainer = self._packer.critic_passes(batch), self._config.trainer
+        # The update can reuse this forward pass, but not under ZeRO, which tracks the order of
+        # passes, and not with several ranks, which would have to agree on it.
+        keep = len(passes) == 1 and trainer.workers == 1 and trainer.zero_stage == 0
+        policy, fitted = self._policy, self._as_tensor(weights)
+        for pack, ends in passes:
+            method = policy.values_at if policy.value_head else policy.features_at
+            output = self._engine.run(method, pack, [*ends.values()], keep)
+            values[list(ends)] = output if policy.value_head else predict(fitted, output)
+        return values.tolist()
+
+    @torch.no_grad()
+    def fit(
+        self, batch: CriticBatch, weights: Sequence[float], targets: list[tuple[float, int]]
+    ) -> list[float]:
+        """Returns the weights of a `least_squares` critic, fitted to the prompts of all ranks.
+
+        Args:
+            targets: For each of this rank's prompts, its turns' mean value target and their number.
+        """
+        regression = RidgeRegression(fitted := self._as_tensor(weights))
+        by_prompt = fitted.new_tensor(targets).view(-1, 2)
+        for pack, ends in self._packer.critic_passes(batch):
+            features = self._engine.run(self._policy.features_at, pack, [*ends.values()], False)
+            regression.add(features, *by_prompt[list(ends)].T)
+        return regression.solve(self._packer.ranks).tolist()
+
+    def _as_tensor(self, weights: Sequence[float]) -> Tensor:
+        width = self._policy.model.get_output_embeddings().in_features
+        return as_weights(weights, width, self._packer.device)

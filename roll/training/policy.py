@@ -43,7 +43,7 @@ class Policy(nn.Module):
         self.head = Head(model, self._temperature)
         self._cached_pass: tuple[Pack, Tensor] | None = None  # a pack and its hidden states
         self.value_head = None
-        if algo.estimator == "gae":
+        if algo.used_critic == "joint":
             width = model.get_output_embeddings().in_features
             self.value_head = nn.Linear(width, 1, dtype=model.dtype)
             nn.init.zeros_(self.value_head.weight)
@@ -68,7 +68,7 @@ class Policy(nn.Module):
         return method(*args)
 
     def trained_groups(self) -> list[list[nn.Parameter]]:
-        """Returns the optimiser's parameter groups: the model's and, with GAE, the value head's."""
+        """Returns the optimiser's parameter groups: the model's, and any value head's."""
         modules = [self.model, self.value_head] if self.value_head else [self.model]
         return [[p for p in module.parameters() if p.requires_grad] for module in modules]
 
@@ -96,15 +96,17 @@ class Policy(nn.Module):
         return self.reference.logprobs(microbatch)
 
     def values_at(self, pack: Pack, positions: list[int], keep: bool) -> Tensor:
-        """Returns the critic's value at each of these positions in the pack: [positions].
+        """Returns the value head's output at these positions in the pack: [positions].
 
         With `keep`, caches the forward pass, which the next `score` reuses if it has the same pack.
         """
-        self._cached_pass = None
-        with torch.set_grad_enabled(keep):
-            hidden = hidden_states(self.model, pack)
-        self._cached_pass = (pack, hidden) if keep else None
+        hidden = self._critic_pass(pack, keep)
         return self._values(hidden, torch.tensor(positions, dtype=torch.long, device=hidden.device))
+
+    def features_at(self, pack: Pack, positions: list[int], keep: bool) -> Tensor:
+        """Like `values_at`, but returns what a value head would read: [positions, hidden]."""
+        hidden = self._critic_pass(pack, keep)[positions].float()
+        return rms_norm(hidden, hidden.shape[-1:])
 
     def logprobs_and_values_at(self, pack: Pack, positions: list[int]) -> tuple[Tensor, Tensor]:
         """Returns next-token log-probs, [positions, vocabulary], and values, [positions].
@@ -118,6 +120,13 @@ class Policy(nn.Module):
 
     def plain_logprobs(self, ids: Ids, positions: list[int]) -> Tensor:
         return plain_logprobs(self.model, ids, positions, self._temperature)
+
+    def _critic_pass(self, pack: Pack, keep: bool) -> Tensor:
+        self._cached_pass = None
+        with torch.set_grad_enabled(keep):
+            hidden = hidden_states(self.model, pack)
+        self._cached_pass = (pack, hidden) if keep else None
+        return hidden
 
     def _values(self, hidden: Tensor, positions: Tensor) -> Tensor:
         assert self.value_head is not None

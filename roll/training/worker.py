@@ -23,7 +23,7 @@ from roll.model.loading import (
 from roll.model.packing import make_packs
 from roll.training.batch import Packer
 from roll.training.checkpoint_state import CheckpointState
-from roll.training.critic import CriticBatch
+from roll.training.critic import Critic
 from roll.training.diagnostics import TrainDiagnostics
 from roll.training.engines.base import Engine
 from roll.training.engines.deepspeed import DeepSpeedEngine
@@ -84,6 +84,7 @@ class TrainerWorker:
             own_loss=OwnLoss(config.algo, ranks) if config.algo.has_own_loss else None,
             load_reference=self._load_reference,
         )
+        self.critic = Critic(config, self.policy, self.engine, self._packer)
         self.sender = WeightSender(config, self._weights, self.engine, ranks)
         self.saver = CheckpointSaver(config, state, self.engine, ranks, self._onload, self._offload)
         self._last_step_applied, self._loss_error = 0, ""
@@ -169,20 +170,6 @@ class TrainerWorker:
             "tokens/total": batch.total_tokens,
             "tokens/computed": computed_tokens,
         }
-
-    @torch.no_grad()
-    def values(self, batch: CriticBatch) -> list[float]:
-        """Returns the critic's value for each of this rank's prompts."""
-        values = torch.zeros(len(batch.prompts), dtype=torch.float64, device=self._packer.device)
-        passes, trainer = self._packer.critic_passes(batch), self._config.trainer
-        # The update can reuse this forward pass, but not under ZeRO, which tracks the order of
-        # passes, and not with several ranks, which would have to agree on it.
-        keep = len(passes) == 1 and trainer.workers == 1 and trainer.zero_stage == 0
-        for pack, ends in passes:
-            values[list(ends)] = self.engine.run(
-                self.policy.values_at, pack, [*ends.values()], keep
-            )
-        return values.tolist()
 
     def shares_prefixes(self) -> bool:
         """Whether samples are packed as prefix trees, which not every architecture allows."""

@@ -10,7 +10,7 @@ from tiny import decided
 
 from roll.algo.samples import plan_minibatches, reply_lengths
 from roll.cluster.rendezvous import Rank
-from roll.training.critic import CriticBatch, split_prompts
+from roll.training.critic_plan import CriticBatch, split_prompts
 from roll.training.engines import deepspeed as deepspeed_engine
 from roll.training.engines import torch as engine
 from roll.training.partition import split_batch
@@ -83,7 +83,7 @@ class Trainer(TrainerWorker):
         wanted = [(prompt, [len(prompt)]) for prompt in prompts]
         shares, numbers = split_prompts(wanted, ranks.count, self.shares_prefixes())
         batch = CriticBatch(prompts=shares[ranks.index], sequences=dict(enumerate(prompts)))
-        values = [value for each in ranks.gather(super().values(batch)) for value in each]
+        values = [value for each in ranks.gather(self.critic.values(batch)) for value in each]
         return [values[number] for [number] in numbers]
 
     def microbatches(self, samples, indices):

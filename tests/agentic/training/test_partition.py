@@ -6,9 +6,8 @@ import pytest
 from batches import branching_samples, sample, with_sgd
 
 from roll.algo.samples import minibatches, reply_lengths
-from roll.training.critic import CriticBatch, split_prompts
+from roll.training.critic_plan import CriticBatch, split_prompts
 from roll.training.partition import split_batch
-from roll.training.worker import TrainerWorker
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -68,5 +67,5 @@ def test_the_critic_computes_an_episodes_tokens_once_however_many_turns(model_of
     alone = [trainer.values([ids[:length]])[0] for length in (6, 300, 600)]
     embedding = trainer.policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
-    values = TrainerWorker.values(trainer, CriticBatch(prompts=prompts, sequences={0: ids}))
+    values = trainer.critic.values(CriticBatch(prompts=prompts, sequences={0: ids}))
     assert counts == [600] and [values[n] for n in (0, 49, 99)] == pytest.approx(alone, abs=1e-4)
