@@ -68,6 +68,32 @@ def matmul_flops(size: int = 2048, onednn: bool = False, **tensor_options: objec
     return 2 * size**3 / min(times)
 
 
+def memory_bandwidth() -> float:
+    """Returns the bytes per second at which the CPU reads a tensor that no cache holds."""
+    tensor, times = torch.ones(2**27), []
+    for _ in range(10):
+        start = time.perf_counter()
+        tensor.sum()
+        times.append(time.perf_counter() - start)
+    return tensor.nbytes / min(times)
+
+
+def decoding_steps(episodes: list[dict]) -> int:
+    """Returns the fewest forward passes that can sample the episodes, one after another."""
+    return max(sum(len(turn["reply_ids"]) for turn in episode["turns"]) for episode in episodes)
+
+
+def against_trl(roll_seconds: float, skip: list[str], *arguments: object) -> dict:
+    """Times TRL by running a script with the arguments, with and without roll's linear layers."""
+    result = {}
+    for suffix, flags in {"": ["--onednn"], "_default": []}.items():
+        if "trl" not in skip and f"trl{suffix}" not in skip:
+            line, memory = run_python(*arguments, *flags)
+            result[f"speedup{suffix}"] = json.loads(line)["step"] / roll_seconds
+            result[f"trl{suffix}"] = json.loads(line) | {"peak_gb": memory}
+    return result
+
+
 def minimum_work(model_config, turns) -> tuple[int, int]:
     """Returns the number of distinct tokens in (prompt, reply) pairs, and their forward FLOPs.
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from measuring import median_of, run_python, train
+from measuring import against_trl, median_of, train
 from workloads import model_for, random_words
 
 BATCH_SIZE = 8
@@ -40,15 +40,8 @@ def _compare(system: int, question: int, reply: int, args: argparse.Namespace) -
         config["sft"] = {"data": str(data), "batch_size": BATCH_SIZE}
         steps, memory = train(config, folder, command="sft")
         step = median_of(steps, "time/step")  # includes tokenising, which TRL does beforehand
-        result: dict = {"roll": {"step": step, "peak_gb": memory}}
-        if "trl" not in args.skip:
-            line, memory = run_python("sft.py", model, data)
-            result["trl"] = json.loads(line) | {"peak_gb": memory}
-            result = {"speedup": result["trl"]["step"] / step} | result
-        if args.equal_products:
-            line, _ = run_python("sft.py", model, data, "--onednn")
-            result["speedup_with_equal_products"] = json.loads(line)["step"] / step
-    return result
+        peer = against_trl(step, args.skip, "sft.py", model, data)
+    return peer | {"roll": {"step": step, "peak_gb": memory}}
 
 
 def time_trl(folder: str, data: str, microbatch: int, onednn: bool) -> float:

@@ -64,6 +64,10 @@ WORKLOADS = {
         2,
         WORDS | {"args": {"prompt": 32}, "groups": 8, "max_turns": 1, "max_new_tokens": 64},
     ),
+    "reasoning": (
+        4,
+        WORDS | {"args": {"prompt": 1000}, "groups": 1, "max_turns": 4, "max_new_tokens": 128},
+    ),
 }
 
 

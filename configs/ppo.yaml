@@ -1,4 +1,4 @@
-# SmolLM2 learns to cross the standard 4x4 FrozenLake, on a CPU, in a few minutes.
+# SmolLM2 learns to cross the standard 4x4 FrozenLake, on a CPU, in about a minute.
 exp_name: ppo
 seed: 0
 max_steps: 32
@@ -9,11 +9,11 @@ model:
 envs:
   lake:
     type: frozen_lake
-    args: {map: standard, is_slippery: false, view: position, instruction: ""}
+    args: {map: standard, is_slippery: false, view: number, instruction: ""}
     system_prompt: "Cross the frozen lake to the goal. Avoid holes. Reply with one word: Left, Down, Right or Up."
     manager: step
     history: 0
-    groups: 64
+    groups: 32
     eval_episodes: 128
     max_turns: 10
     max_new_tokens: 1
@@ -24,17 +24,19 @@ rollout:
 eval:
   every: 16
 
+checkpoint:
+  every: 16
+
 algo:
   estimator: gae
   gamma: 0.95
-  lam: 1.0  # the critic stays inaccurate here, so use Monte Carlo returns with it as a baseline
+  lam: 0.8
+  critic: least_squares
   whiten: true
-  entropy_coef: 0.03
-  value_coef: 0.25
+  entropy_coef: 0.04
 
 trainer:
-  lr: 3.0e-5
-  value_lr: 2.0e-4
+  lr: 4.0e-5
 
 cluster:
   remote_train: true

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import MAPS, FrozenLakeEnv, generate_random_map
 
-from roll.envs.grid import MOVES, Board, Cell, read_moves, require
+from roll.envs.grid import MOVES, Board, Cell, listing, read_moves, require
 
 _RULES = "Cross the frozen lake to the goal. Avoid holes."
 _SLIPPERY = "The ice is slippery, so you may slide sideways."
@@ -28,6 +28,8 @@ class FrozenLake:
     A reply that names no single move costs `invalid_penalty`. docs/games.md lists the arguments.
     """
 
+    _success_rate = 1 / 3  # for a stored env that was pickled without this attribute
+
     def __init__(
         self,
         map: str | list[str] = "standard",
@@ -41,17 +43,23 @@ class FrozenLake:
         symbols: dict[str, str] | None = None,
         moves: dict[str, str] | None = None,
         rules: str = _RULES,
+        success_rate: float = 1 / 3,
     ) -> None:
-        require(view in ("position", "grid", "image"), "view must be position, grid or image")
+        views = ("position", "number", "grid", "image")
+        require(view in views, f"view must be {listing(views, 'or')}")
         require(isinstance(is_slippery, bool), "is_slippery must be true or false")
         require(isinstance(invalid_penalty, int | float), "invalid_penalty must be a number")
+        is_chance = isinstance(success_rate, int | float) and 0 <= success_rate <= 1
+        require(is_chance, "success_rate must be a probability, from 0 to 1")
+        require(is_slippery or success_rate == 1 / 3, "success_rate needs is_slippery: true")
+        self._success_rate = success_rate
         self._size, self._p, self._slippery = size, p, is_slippery
         self._view, self._penalty = view, invalid_penalty
         self._map = _fixed_map(map, size, p)
         self._board = Board(_CELLS, symbols, as_image=view == "image")
         self._replies = read_moves(moves, answer_pattern)
         if instruction is None:
-            legend = "" if view == "position" else self._board.explain()
+            legend = self._board.explain() if view in ("grid", "image") else ""
             parts = [rules, legend, _SLIPPERY if is_slippery else "", self._replies.explain()]
             instruction = " ".join(filter(None, parts))
         self._instruction = instruction
@@ -62,7 +70,7 @@ class FrozenLake:
         rows = self._map or generate_random_map(self._size, self._p, seed)
         if rows != self._rows:  # building the transition table costs more than an episode
             self._rows = rows
-            self._lake = FrozenLakeEnv(desc=rows, is_slippery=self._slippery)
+            self._lake = _make_lake(rows, self._slippery, self._success_rate)
         self._cell, _ = self._lake.reset(seed=seed)
         self._random.seed(seed)
         return self._observe(), {"env_instruction": self._instruction}
@@ -84,9 +92,12 @@ class FrozenLake:
 
     def expert_action(self) -> str:
         """Returns the best move, which on ice that isn't slippery is along a shortest path."""
-        return self._replies.write(_best_moves(tuple(self._rows), self._slippery)[self._cell])
+        moves = _best_moves(tuple(self._rows), self._slippery, self._success_rate)
+        return self._replies.write(moves[self._cell])
 
     def _observe(self) -> str | np.ndarray:
+        if self._view == "number":  # Gymnasium's own observation
+            return str(self._cell)
         row, column = divmod(self._cell, len(self._rows[0]))
         if self._view == "position":
             return f"Row {row}, column {column}"
@@ -95,10 +106,14 @@ class FrozenLake:
         return self._board.show(grid)
 
 
+def _make_lake(rows: list[str], is_slippery: bool, success_rate: float) -> FrozenLakeEnv:
+    return FrozenLakeEnv(desc=rows, is_slippery=is_slippery, success_rate=success_rate)
+
+
 @lru_cache(maxsize=64)
-def _best_moves(rows: tuple[str, ...], is_slippery: bool) -> list[int]:
+def _best_moves(rows: tuple[str, ...], is_slippery: bool, success_rate: float) -> list[int]:
     """Returns the optimal move in each cell, by value iteration on Gymnasium's transitions."""
-    table = FrozenLakeEnv(desc=list(rows), is_slippery=is_slippery).P
+    table = _make_lake(list(rows), is_slippery, success_rate).P
     transitions = [
         (cell * len(MOVES) + move, *outcome)
         for cell, moves in table.items()

@@ -10,6 +10,7 @@ from roll.envs.grid import Board, Cell, read_moves, require
 from roll.envs.sokoban_holdout import draw_in_part, levels_in_part
 from roll.envs.sokoban_levels import STEPS, Place, ahead, draw_level, read_levels
 from roll.envs.sokoban_solver import Plan, solve
+from roll.envs.sokoban_words import describe, explain_words
 
 _RULES = (
     "Push every box onto a target. Walk into a box to push it. "
@@ -40,6 +41,7 @@ class Sokoban:
     # Defaults for a stored env that was pickled without these attributes.
     _holdout = 0.0
     _plan: Plan | None = None
+    _in_words = False
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class Sokoban:
         holdout: float = 0.0,
         part: str = "train",
     ) -> None:
-        require(view in ("grid", "image"), "view must be grid or image")
+        require(view in ("grid", "words", "image"), "view must be grid, words or image")
         require(isinstance(invalid_penalty, int | float), "invalid_penalty must be a number")
         require(isinstance(path, str | PathLike | None), "path must name a file of levels")
         is_share = isinstance(holdout, int | float) and 0 <= holdout < 1
@@ -72,8 +74,12 @@ class Sokoban:
         self._penalty = float(invalid_penalty)
         self._board = Board(_CELLS, symbols, as_image=view == "image")
         self._replies = read_moves(moves, answer_pattern)
+        self._in_words = view == "words"
         if instruction is None:
-            instruction = f"{rules} {self._board.explain()} {self._replies.explain()}"
+            legend = self._board.explain()
+            if self._in_words:
+                legend = explain_words(None if self._levels else self._settings[0])
+            instruction = f"{rules} {legend} {self._replies.explain()}"
         self._instruction = instruction
         self._random = random.Random(0)
 
@@ -123,6 +129,9 @@ class Sokoban:
         return ((far in level.targets) - (near in level.targets)) / len(level.boxes - level.targets)
 
     def _observe(self) -> str | np.ndarray:
+        if self._in_words:
+            now = self._level._replace(player=self._player, boxes=self._boxes)
+            return describe(now, with_size=bool(self._levels))
         rows, columns = map(range, self._level.size)
         return self._board.show([[self._name((row, column)) for column in columns] for row in rows])
 

@@ -70,6 +70,12 @@ def keep_freed_memory() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def return_freed_memory() -> None:
+    """Gives the OS what `keep_freed_memory` has kept, before work that can't reuse that memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def load_model(config: Config, model_dir: str, merge_adapter: bool = True) -> Any:
     """Loads the model in eval mode onto the CPU, since a GPU may be meant to hold only a shard.
 

@@ -17,6 +17,7 @@ from roll.model.loading import (
     can_share_prefixes,
     load_model,
     prefer_sparse_attention,
+    return_freed_memory,
     set_up_torch,
     vision_modules,
 )
@@ -226,6 +227,7 @@ class TrainerWorker:
 
     def begin_export(self) -> None:
         """Gathers the whole model in rank 0."""
+        return_freed_memory()
         keep = self._ranks.index == 0
         self._export = export_model(self._config, self._model_dir, self._weights, self.engine, keep)
 

@@ -167,9 +167,10 @@ RESUMED = ENGINES | {"offload": ENGINES["zero2"] | {"deepspeed": OFFLOAD}}
 
 
 @pytest.mark.parametrize("engine", RESUMED.values(), ids=RESUMED)
-def test_a_resumed_run_equals_an_uninterrupted_one(train, wide, engine, tmp_path):
-    same = GPU | {"model_dir": wide, "trainer": engine | {"lr": 0.005}, "algo": EVERY_TERM}
-    same |= {"eval": {"every": 2}}
+@pytest.mark.parametrize("critic", ["joint", "least_squares"])
+def test_a_resumed_run_equals_an_uninterrupted_one(train, wide, engine, critic, tmp_path):
+    same = GPU | {"model_dir": wide, "trainer": engine | {"lr": 0.005}}
+    same |= {"eval": {"every": 2}, "algo": EVERY_TERM | {"critic": critic}}
     train(max_steps=2, output_dir=str(tmp_path / "parts"), **same)
     parts = train(max_steps=4, output_dir=str(tmp_path / "parts"), **same)
     assert results(parts) == results(train(max_steps=4, **same))
