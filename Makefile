@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 VLLM_TESTS := tests/agentic/samplers/test_vllm.py tests/agentic/samplers/test_vllm_families.py \
 	tests/agentic/chat/test_conformance.py
 
-.PHONY: train test test-slow test-vllm test-full test-gpu lint bench curves pins
+.PHONY: train test test-slow test-vllm test-full test-gpu lint bench curves sokoban pins
 
 # torch always comes through pip, whose settings (which uv ignores) may choose a build for the CPU.
 .venv/installed: pyproject.toml constraints.txt
@@ -80,6 +80,10 @@ bench: .venv/installed-dev
 # Measures the learning curves of docs/results.md again.
 curves: .venv/installed-dev
 	$(BIN)/python benchmarks/learning_curves.py $(ARGS)
+
+# SFT and then RL on Sokoban, with the baselines of docs/results.md. For example: ARGS="--seed 1"
+sokoban: .venv/installed
+	$(BIN)/python benchmarks/sokoban.py $(ARGS)
 
 # Pins the versions in .venv. The build label (+cpu) is dropped, so any build of torch fits.
 pins:

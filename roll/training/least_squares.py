@@ -32,13 +32,12 @@ class RidgeRegression:
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
-        # The sum over turns of x.T @ [x, error], where x is a prompt's features followed by a 1.
+        # The sum over turns of x.T @ [x, target], where x is a prompt's features followed by a 1.
         self._sums = weights.new_zeros(len(weights), len(weights) + 1)
 
     def add(self, features: Tensor, mean_targets: Tensor, turn_counts: Tensor) -> None:
         """Adds distinct prompts: [prompts, width], [prompts] and [prompts]."""
-        errors = mean_targets - predict(self._weights, features)
-        rows = torch.column_stack([features.double(), torch.ones_like(errors), errors])
+        rows = torch.column_stack([features.double(), torch.ones_like(mean_targets), mean_targets])
         self._sums.addmm_(rows[:, :-1].T * turn_counts, rows)
 
     def solve(self, ranks: Ranks) -> Tensor:
@@ -50,7 +49,11 @@ class RidgeRegression:
         means = sums[width] / turns
         # Centring takes the bias out of the system, so that the penalty doesn't apply to it.
         centred = sums[:width] - turns * means[:width, None] * means
-        scatter, with_errors = centred[:, :width], centred[:, -1]
+        scatter, with_targets = centred[:, :width], centred[:, -1]
+        # An update moves the hidden states, so keep the old weights only as far as they still help.
+        old = self._weights[:-1]
+        old = old * (old @ with_targets / (old @ scatter @ old + _MIN_PENALTY)).clamp(0, 1)
+        with_errors = with_targets - scatter @ old
         scatter.diagonal().add_(PRIOR_TURNS * scatter.trace() / turns + _MIN_PENALTY)
-        change = torch.linalg.solve(scatter, with_errors)
-        return self._weights + torch.cat([change, (means[-1] - means[:width] @ change)[None]])
+        new = old + torch.linalg.solve(scatter, with_errors)
+        return torch.cat([new, (means[-1] - means[:width] @ new)[None]])

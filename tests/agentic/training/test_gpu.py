@@ -46,6 +46,12 @@ SHAPE = {"hidden_size": 64, "head_dim": 16, "initializer_range": 0.1}  # wide en
 GPU = {"device": "cuda", "sampler": {"backend": "torch", "cache_gb": 0.1}}
 
 
+@pytest.fixture(autouse=True)
+def collect_earlier_trainers():
+    """A trainer that was never closed unsets DeepSpeed's variables whenever it is collected."""
+    gc.collect()
+
+
 @pytest.fixture(scope="module")
 def wide(model_of):
     return model_of("llama", tie_word_embeddings=True, **SHAPE)
