@@ -50,9 +50,7 @@ def measure_roll(name: str, steps: int, **sections: object) -> dict:
         for row in rows:
             episodes = roll.read_episodes(f"{folder}/run", row["step"])
             row["distinct"], row["operations"] = minimum_work(model_config, turns_of(episodes))
-            row["bytes"] = (
-                decoding_steps(episodes) * Path(model, "model.safetensors").stat().st_size
-            )
+            row["bytes"] = decoding_steps(episodes) * weight_bytes
     rate = max(before, matmul_flops(onednn=True), plain := matmul_flops())
     bandwidth = memory_bandwidth()
     for row in rows:

@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", type=Path, default=Path("outputs/sokoban_sft_rl"))
-    parser.add_argument("overrides", nargs="*", help="KEY=VALUE, for every stage")
+    parser.add_argument("overrides", nargs="*", help="KEY=VALUE, unless a stage sets the key")
     args = parser.parse_args()
     folder, start = args.runs / f"seed-{args.seed}", time.monotonic()
 
@@ -41,7 +41,7 @@ def main() -> None:
         if not done.exists():
             if command == "rollout":  # it can't continue
                 shutil.rmtree(output, ignore_errors=True)
-            given = [f"seed={args.seed}", f"output_dir={output}", *overrides, *args.overrides]
+            given = [f"seed={args.seed}", f"output_dir={output}", *args.overrides, *overrides]
             words = [sys.executable, "-m", "roll", command, "--config-name", CONFIG, *given]
             if subprocess.run(words).returncode:
                 sys.exit(f"The stage {stage} failed")

@@ -35,6 +35,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED_CONFIGS = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
+_EARLIER = SHIPPED_CONFIGS / "earlier"  # those that have changed since release df39102
 # An override of these keys stays text, so that exp_name=1.10 doesn't become the number 1.1.
 _TEXT_KEYS = ("exp_name", "output_dir", "model.path", "resume_from")
 _MAX_VALUES = 1_000_000
@@ -77,7 +78,11 @@ def load_with_settings(
         given = _compose(file, group_choices) if file else DictConfig(name_or_path)
         converted = convert(given) if is_roll_config(given) else None
     if not converted:
-        return finish(given)
+        config = finish(given)
+        if file and (earlier_file := _file_in_earlier_release(file)):
+            with suppress(ConfigError), _as_config_errors(file):
+                config.origin.earlier = finish(_compose(earlier_file, group_choices, _EARLIER))
+        return config
     log.warning(
         "This config is in the format of Alibaba's ROLL, so it is converted:\n  %s",
         "\n  ".join(converted.notes),
@@ -85,7 +90,7 @@ def load_with_settings(
     config = finish(DictConfig(_escape(converted.values)))
     with suppress(ConfigError), _as_config_errors(file):  # then no earlier run has this config
         earlier = convert(as_earlier_release_read(given)).values
-        config.origin.earlier_conversion = finish(DictConfig(_escape(earlier)))
+        config.origin.earlier = finish(DictConfig(_escape(earlier)))
     return config
 
 
@@ -179,16 +184,23 @@ def _selects_config_group(override: Override, folder: Path) -> bool:
     return any(group.glob("*.yaml")) and isinstance(override.value(), str | list)
 
 
-def _compose(file: Path, group_choices: list[Override]) -> DictConfig:
+def _file_in_earlier_release(file: Path) -> Path | None:
+    """Returns the file to load for release df39102's values, or None if they can't differ."""
+    if file.parent == SHIPPED_CONFIGS:
+        return _EARLIER / file.name if (_EARLIER / file.name).exists() else None
+    return file if b"defaults" in file.read_bytes() else None
+
+
+def _compose(file: Path, group_choices: list[Override], *search_first: Path) -> DictConfig:
     """Loads the file with Hydra, which merges in its `defaults:` list and config groups."""
     _check_size(file)
     overrides = [str(choice.input_line) for choice in group_choices]
     with ExitStack() as stack:
-        folders = [SHIPPED_CONFIGS]
+        folders = [*search_first, SHIPPED_CONFIGS]
         if file.suffix != ".yaml":  # Hydra reads only .yaml files, so link to it under that suffix
             link = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{file.name}.yaml")
             link.symlink_to(file)
-            folders, file = [file.parent, SHIPPED_CONFIGS], link
+            folders, file = [file.parent, *folders], link
         urls = json.dumps([f"file://{folder}" for folder in folders], ensure_ascii=False)
         # The caller may be a Hydra app itself, and Hydra allows one instance at a time.
         outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from roll.config.from_roll.earlier import as_first_converted
+from roll.config.earlier import as_when_run_began
 from roll.config.loading import validate
 from roll.config.schema import Config
 from roll.config.secrets import HIDDEN, Redactor, without_hidden
@@ -41,6 +41,7 @@ BEFORE_THE_KEY_EXISTED: dict[str, dict[str, Any]] = {
         "args": {},
         "importance": "none",  # but "token" under rollout.lag: see `upgrade`
         "teacher": None,
+        "critic": "joint",
     },
 }
 # Keys whose `auto` or `null` is resolved when a run first starts, each with the keys that the
@@ -92,7 +93,7 @@ def with_saved_values(config: Config, saved: Config, is_branch: bool = False) ->
     branch inherits: an ordinary run refuses to continue without it.
     """
     if not is_branch:
-        config = as_first_converted(config, saved)
+        config = as_when_run_began(config, saved)
     given, before = dict(_key_values(config, only_set=True)), dict(_key_values(saved))
     changed = {
         ".".join(key) for key, value in given.items() if value not in ("auto", before.get(key))

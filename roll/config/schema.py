@@ -143,8 +143,8 @@ class CheckpointConfig(Section):
 class Origin:
     """Where a config came from. It plays no part in comparing two configs."""
 
-    # For a file in ROLL's format, the config that release df39102 made of the same file.
-    earlier_conversion: "Config | None" = field(default=None, compare=False)
+    # The config that release df39102 made of the same file and overrides, if that may differ.
+    earlier: "Config | None" = field(default=None, compare=False)
 
 
 class Config(Section):

@@ -243,6 +243,7 @@ def test_overrides_defaults_lists_and_interpolation():
 
 
 SHIPPED = "ppo grpo recall sokoban sokoban_images sweep_lr gem_guess gsm8k gpu_1 gpu_2x8"
+SHIPPED += " slippery sokoban_sft_rl"
 
 
 @pytest.mark.parametrize("name", SHIPPED.split())

@@ -5,7 +5,6 @@ those values, though the same file now converts to others.
 """
 
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +12,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from roll.config.from_roll.losses import read_clip_range, variant_section
 from roll.config.from_roll.source import SourceSection
-from roll.config.schema import Config
-
-log = logging.getLogger(__name__)
 
 # What that release assumed for a key of actor_train that the file lacks. Never change these.
 _DEFAULTS = {
@@ -27,7 +23,6 @@ _DEFAULTS = {
 }
 _HISTORY = 2  # the past turns that it showed for a StepEnvManager with no history_length
 # The sections whose conversion has changed.
-_SECTIONS = {"algo", "envs", "model", "rollout", "trainer"}
 
 
 def as_earlier_release_read(config: DictConfig) -> DictConfig:
@@ -76,33 +71,3 @@ def _set(node: DictConfig, path: tuple[str, ...], value: Any) -> None:
             node[name] = {}
         node = node[name]
     node[path[-1]] = value
-
-
-def as_first_converted(config: Config, saved: Config) -> Config:
-    """Returns the earlier conversion of `config`'s file if `saved` has it, and otherwise `config`.
-
-    Every value that the two conversions disagree on must match, so that a real edit of the file is
-    still noticed.
-    """
-    if not (earlier := config.origin.earlier_conversion):
-        return config
-    now, then, stored = (
-        dict(_leaves(each.model_dump(include=_SECTIONS))) for each in (config, earlier, saved)
-    )
-    changed = [key for key, value in then.items() if now.get(key) != value]
-    if not changed or any(stored.get(key) != then[key] for key in changed):
-        return config
-    log.warning(
-        "This ROLL config now converts to other values than when the run began. The run keeps "
-        "its own: %s",
-        "; ".join(f"{key} is {then[key]!r}, not {now.get(key)!r}" for key in changed),
-    )
-    return config.model_copy(update={name: getattr(earlier, name) for name in _SECTIONS})
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

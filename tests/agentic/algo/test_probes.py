@@ -59,6 +59,16 @@ def test_the_critic_converges(probe, paths, values):
     assert sorted(probe_prompts) == pytest.approx(first, abs=0.03)
 
 
+@pytest.mark.parametrize("lam", [1.0, 0.5])
+def test_the_least_squares_critic_is_right_within_a_few_steps(probe, lam):
+    """The entropy bonus keeps moving the hidden states that the critic reads."""
+    paths, values = {"a which": 1.0, "b": -0.5}, {"a": GAMMA, "which": 1.0, "b": -0.5}
+    run = probe("gae", paths, steps=8, lam=lam, critic="least_squares", entropy_coef=0.1)
+    assert set(means(run, 1, "value").values()) == {0}
+    assert means(run, 8, "value") == pytest.approx(values, abs=0.05)
+    assert read_metrics(run)[-1]["critic/explained_variance"] > 0.99
+
+
 @pytest.mark.parametrize("estimator", ["grpo", "rloo", "gigpo"])
 @pytest.mark.parametrize("paths", [{"a": 0.7}, {"a": 1.0, "b": -0.5}, {"a b which": 1.0}])
 def test_a_reward_that_no_reply_changes_gives_no_advantage(probe, estimator, paths):

@@ -1,16 +1,18 @@
 """Runs each shipped config for one step with a tiny model. test_layout.py runs the GPU configs."""
 
 import json
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from commands import finish
-from tiny import read_metrics
+from tiny import read_metrics, results
 from tiny_vision import make_vision_model
 
 import roll
+from roll.config.loading import SHIPPED_CONFIGS
 
 
 @pytest.fixture
@@ -32,7 +34,35 @@ def run(llama, tmp_path):
 @pytest.mark.parametrize("name", ["ppo", "grpo"])
 def test_frozen_lake(run, name):
     [first, *_], _ = run(name, "~cluster")
-    assert first["turns"][0]["observation"].startswith("Row ")
+    assert first["turns"][0]["observation"] == "0"
+
+
+def test_slippery(run):
+    episodes, _ = run("slippery", "envs.lake.groups=16")
+    assert len({episode["turns"][0]["observation"] for episode in episodes}) > 4
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo", "sokoban", "mine"])
+@pytest.mark.ci_cases("ppo", "sokoban", "mine")
+def test_a_run_of_a_config_as_first_shipped_continues_with_its_values(
+    name, llama, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("defaults: [grpo, _self_]")
+    earlier = SHIPPED_CONFIGS / "earlier" / f"{name.replace('mine', 'grpo')}.yaml"
+    [env] = roll.load_config(name).envs
+    small = [f"model.path={llama}", "cluster=null", "trainer.backend=torch", "device=cpu"]
+    small += ["threads=1", "rollout.group_size=2", "eval.every=0", "debug=false", "track_with=[]"]
+    small += [f"envs.{env}.max_turns=1"]
+    for folder, steps in {"whole": 2, "parts": 1}.items():
+        roll.train(
+            roll.load_config(earlier, [*small, f"output_dir={folder}", f"max_steps={steps}"])
+        )
+    again = [*small, "output_dir=parts", "max_steps=2"]
+    with pytest.raises(roll.ConfigError, match="holds a run with another config"):
+        roll.train(roll.load_config(name, [*again, "trainer.lr=0.5"]))
+    assert results(roll.train(roll.load_config(name, again))) == results("whole")
+    assert "The run keeps its own" in Path("parts/log.txt").read_text()
 
 
 def test_the_agent_example(run, monkeypatch):
@@ -54,6 +84,16 @@ def test_sokoban(run):
     assert "$" in first["turns"][0]["observation"]
     algo = roll.load_config("sokoban").algo
     assert (algo.estimator, algo.gamma, algo.step_weight) == ("gigpo", 0.95, 1)
+
+
+@pytest.mark.full
+def test_make_sokoban_runs_every_stage_and_prints_the_table(llama, tmp_path):
+    script = Path(__file__).parents[3] / "benchmarks/sokoban.py"
+    small = ["max_steps=1", "envs.sokoban.groups=1", "envs.sokoban.eval_episodes=4", "threads=1"]
+    command = [sys.executable, script, "--runs", tmp_path, f"model.path={llama}", *small]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "| SFT, then RL | " in printed and printed.count(" ± ") == 7
+    assert "sft/model" in (tmp_path / "seed-0/sft_rl/config.yaml").read_text()
 
 
 def test_sokoban_from_images(run, tmp_path):

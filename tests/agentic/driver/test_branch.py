@@ -83,6 +83,22 @@ def test_a_batch_from_the_old_env_is_played_again_and_the_critic_is_dropped(trai
         assert f"can't keep {lost}" in log(branch)
 
 
+def test_a_least_squares_critic_is_saved_and_can_replace_a_joint_one(train, tmp_path):
+    def values(run, step):
+        return {turn["value"] for each in roll.read_episodes(run, step) for turn in each["turns"]}
+
+    fitted = QUICK | {"algo": {"estimator": "gae", "critic": "least_squares"}, "eval": {"every": 0}}
+    source = train(**fitted)
+    train(output_dir=str(tmp_path / "parts"), **fitted | {"max_steps": 2})
+    assert everything(train(output_dir=str(tmp_path / "parts"), **fitted)) == everything(source)
+    assert values(train(resume_from=at(source, 2), **fitted), 3) == values(source, 3) != {0}
+
+    joint = train(resume_from=at(source, 1), **fitted | {"algo": {"critic": "joint"}})
+    back = train(resume_from=at(joint, 2), **fitted)
+    assert values(joint, 2) == values(back, 3) == {0}
+    assert "can't keep the joint critic" in log(back)
+
+
 @pytest.mark.slow
 def test_other_parameters_and_another_env_keep_the_weights(train):
     source = train(VETERAN, **QUICK | {"max_steps": 1})

@@ -25,6 +25,19 @@ def test_it_follows_gymnasium(kind, slippery):
             assert info["metrics"] == {"success": reward, "action_is_valid": 1}
 
 
+def test_the_number_view_with_rare_slips():
+    lake, cells = (
+        roll.make_env("frozen_lake", view="number", is_slippery=True, success_rate=0.9),
+        [],
+    )
+    for seed in range(400):
+        assert lake.reset(seed)[0] == "0"
+        cells.append(lake.step("Down")[0])
+    assert set(cells) == {"0", "1", "4"} and 340 < cells.count("4") < 380
+    with pytest.raises(roll.ConfigError, match="needs is_slippery"):
+        roll.make_env("frozen_lake", success_rate=0.9)
+
+
 @pytest.mark.parametrize(
     ("reply", "valid"),
     [(" down", 1), ("I go DOWN.", 1), ("", 0), ("download", 0), ("Down or Right", 0)],

@@ -70,6 +70,34 @@ def test_each_level_is_unsolved_and_solvable_within_the_depth(size, boxes, depth
         assert tuple(info["metrics"]["success"] for info in infos) == ends
 
 
+def test_the_words_of_a_level(load):
+    assert load(LEVELS, view="words").reset(0)[0] == (
+        "Rows 1, columns 3\nWalls\nBox b1 walls down up\nTarget right\nYou left walls left down up"
+    )
+
+
+@pytest.mark.parametrize("boxes", [1, 2])
+def test_the_words_determine_the_grid(boxes):
+    def cell(name):
+        return "_abcd".index(name[0]) + int(name[1]) * 1j
+
+    grid, words = (roll.make_env("sokoban", boxes=boxes, view=view) for view in ("grid", "words"))
+    for seed in range(40):
+        shown, said = grid.reset(seed)[0], words.reset(seed)[0]
+        for _ in range(5):
+            places = {"Box": set(), "Target": set(), "You": set()}
+            [_, *walls], *lines = (line.split(" walls")[0].split() for line in said.splitlines())
+            for kind, *rest in lines:
+                if kind == "Box":
+                    box, rest = cell(rest[0]), []
+                places[kind].add(box + sum(STEPS.get(word.title(), 0) for word in rest))
+            assert [*places.values()] == [find(shown, marks) for marks in ("$*", ".*+", "@+")]
+            inner = {wall for wall in find(shown, "#") if 0 < wall.real < 5 and 0 < wall.imag < 5}
+            assert {*map(cell, walls)} == inner
+            move = grid.sample_random_action()
+            shown, said = grid.step(move)[0], words.step(move)[0]
+
+
 def test_the_seed_alone_chooses_the_level():
     one, other, before = roll.make_env("sokoban"), roll.make_env("sokoban"), random.getstate()
     levels = [one.reset(seed)[0] for seed in range(50)]

@@ -33,6 +33,7 @@ from roll.storage.checkpoints import checksum
 from roll.storage.worker import StoreWorker
 from roll.training import checkpoint_state, head
 from roll.training import weights as reading
+from roll.training.critic_plan import CriticBatch, split_prompts
 from roll.weight_sync.buckets import to_tensor
 
 STAGES = [0, 1, 2, 3]
@@ -148,6 +149,26 @@ def test_offload_settings_pass_through(on_ranks, llama, stage):
     zero = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
     trainer = sharded(stage, zero, pack_tokens=20)
     check(on_ranks, llama, branching_samples(2), trainer, function=offloaded)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("count", [1, 11])
+def test_two_ranks_fit_the_least_squares_critic_of_one(on_ranks, llama, stage, count):
+    """With one prompt, a rank has nothing to add."""
+    prompts = [each.ids for each in branching_samples(0)[:count]]
+    expected = fitted(Rank(), llama, prompts)
+    first, second = on_ranks(fitted, llama, prompts, trainer=sharded(stage, pack_tokens=20), **TWO)
+    assert first == second == approx(expected, abs=1e-4)
+    assert any(expected)
+
+
+def fitted(rank, model_dir, prompts, **sections):
+    config = decided(model_dir, algo={"estimator": "gae", "critic": "least_squares"}, **sections)
+    trainer, wanted = Trainer(config, model_dir, rank), [(ids, [len(ids)]) for ids in prompts]
+    own = split_prompts(wanted, config.trainer.workers, True)[0][rank.index]
+    targets = [(prompts[each.sequence][-1] / 100, each.length) for each in own]
+    batch = CriticBatch(prompts=own, sequences=dict(enumerate(prompts)))
+    return trainer.critic.fit(batch, trainer.critic.fit(batch, [], targets), targets)
 
 
 def offloaded(rank, model_dir, samples, **sections):
