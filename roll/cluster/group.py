@@ -8,7 +8,7 @@ from typing import Generic, Self, TypeVar
 
 from roll.cluster.client import Result, WorkerClient
 from roll.errors import WorkerDied
-from roll.utils.aio import gather_or_cancel
+from roll.utils.aio import first_to_finish, gather_or_cancel
 
 Worker = TypeVar("Worker")
 _SECONDS_BETWEEN_PINGS = 2
@@ -50,10 +50,4 @@ class WorkerGroup(Generic[Worker]):
                 await asyncio.sleep(_SECONDS_BETWEEN_PINGS)
                 await gather_or_cancel(*(worker.run(os.getpid) for worker in self.workers))
 
-        tasks = [asyncio.ensure_future(job), asyncio.ensure_future(ping_forever())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return next(task for task in tasks if task.done()).result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await first_to_finish(job, ping_forever())

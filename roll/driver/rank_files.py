@@ -17,7 +17,7 @@ from roll.storage.probe import probing
 from roll.storage.slices import Index
 from roll.storage.worker import StoreWorker
 from roll.training.client import TrainerClient
-from roll.utils.aio import gather_or_cancel
+from roll.utils.aio import first_to_finish, gather_or_cancel
 
 if TYPE_CHECKING:
     from roll.training.worker import TrainerWorker
@@ -50,7 +50,7 @@ class RankFiles:
         await self.trainer.call_all(lambda rank: rank.saver.end_load())
 
     async def begin_save(self, step: int) -> list[Index]:
-        """Fixes the state to save. Returns what each rank's files will hold, for `finish_save`."""
+        """Starts to save the trainer's present state. Returns what each rank's files will hold."""
         await self._connect()
         return await self.trainer.call_all(lambda rank: rank.saver.begin_save(step))
 
@@ -86,13 +86,7 @@ class RankFiles:
                 await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
                 await self.trainer.call_all(lambda rank: rank.saver.raise_if_failed())
 
-        tasks = [asyncio.create_task(job()) for job in (collect_files, watch_for_failures)]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            next(task for task in tasks if task.done()).result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        await first_to_finish(collect_files(), watch_for_failures())
 
     async def abandon_save(self) -> None:
         await self.trainer.call_all(lambda rank: rank.saver.abandon())

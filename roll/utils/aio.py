@@ -4,7 +4,9 @@ import asyncio
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def gather_or_cancel(*jobs: Awaitable[Any]) -> list[Any]:
@@ -12,6 +14,17 @@ async def gather_or_cancel(*jobs: Awaitable[Any]) -> list[Any]:
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def first_to_finish(*jobs: Awaitable[T]) -> T:
+    """Returns the result of the job that ends first, or raises its error. Cancels the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
     finally:
         for task in tasks:
             task.cancel()
