@@ -66,7 +66,7 @@ def sweep(
                 trial, config_name, overrides, fixed_settings | point
             )
         gpus = enter(open_cluster(base, variables, for_sweep=True))
-        configs = {trial: resolve_config(config, gpus) for trial, (config, _) in checked.items()}
+        configs = {trial: resolve_config(config, gpus) for trial, config in checked.items()}
         how_to_continue = f"To continue, {resume_hint(files.url)}"
         log.info("A sweep of %d trials in %s. %s", count, files.url, how_to_continue)
 
@@ -102,17 +102,16 @@ def sweep(
 
 def _load_trial_config(
     trial: str, config_name: str, overrides: list[str], settings: dict[str, Any]
-) -> tuple[Config, str]:
-    """Returns a trial's checked config and its model's folder. A bad value stops the sweep here."""
+) -> Config:
+    """Returns a trial's checked config. A bad value stops the sweep here."""
     try:
         config = load_with_settings(config_name, overrides, settings)
-        start = plan_start(config, Files(config.output_dir))
+        config = plan_start(config, Files(config.output_dir)).config
     except ConfigError as error:
         raise ConfigError(f"{trial}: {error}") from None
-    config = start.config
     assert config.sweep
     threads = config.threads or math.ceil(config.sweep.cpus)
-    return config.model_copy(update={"threads": threads, "sweep": None}), start.model_dir
+    return config.model_copy(update={"threads": threads, "sweep": None})
 
 
 def _read_ends(files: Files) -> dict[str, str]:

@@ -28,6 +28,7 @@ _TUNE_VARIABLES = {
     "RAY_AIR_NEW_OUTPUT": "0",  # this output would point users to Tune's temporary folder
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial's last report has no score
 }
 
 
@@ -68,10 +69,9 @@ def run_trials(
         scheduler = _Scheduler(
             "step", "score", sweep.mode, longest, early.grace_steps, early.reduction_factor
         )
-    lenient = {"TUNE_DISABLE_STRICT_METRIC_CHECKING": "1"}  # a trial's last report has no score
     callbacks = [EndCallback(), JsonLoggerCallback()]  # Tune warns if it can't read its own results
     with (
-        environment(_TUNE_VARIABLES | lenient),
+        environment(_TUNE_VARIABLES),
         tempfile.TemporaryDirectory(prefix="roll-tune-") as scratch,
     ):
         tune.Tuner(
