@@ -28,7 +28,7 @@ def describe_bottleneck(run: History) -> str | None:
     if not (idle := idle_shares(run)):
         return None
     rollout = run.config.rollout
-    # The trainer's idle time counts against the samplers while they are busy, and else the envs.
+    # The trainer waits for the samplers while they are busy, and otherwise for the envs.
     sampling = min(idle.trainer, 1 - idle.samplers)
     shares = {"trainer": 1 - idle.trainer, "samplers": sampling, "envs": idle.trainer - sampling}
     overlap = "set rollout.schedule=stream with rollout.lag=4"

@@ -155,7 +155,7 @@ class Checkpointer:
             pass
 
     async def _begin(self, step: int, state: RolloutState, keep: int) -> None:
-        """Fixes everything that the checkpoint will hold, and leaves the rest to `_finish`."""
+        """Snapshots all that the checkpoint will hold, and starts `_finish` in the background."""
         if not await self.store.begin_checkpoint(step):
             self.saved = step
             return

@@ -271,7 +271,7 @@ def _check_max_steps(config: Config, saved_step: int | None, is_new_branch: bool
     length = config.trainer.schedule_steps
     if config.trainer.schedule != "constant" and length and length < config.max_steps:
         log.warning(
-            "trainer.schedule ends at step %d, so later steps have a rate of 0 and learn nothing",
+            "trainer.schedule ends at step %d, so later steps have a learning rate of 0",
             length,
         )
 

@@ -81,9 +81,8 @@ class RolloutLaunch(Launch):
         step = pipeline.step = self.checkpoint.step if self.checkpoint else 0
         total = sum(e.eval_episodes for e in self.config.envs.values()) * self.config.eval.samples
         ended, show = count(), self._display.show_episodes
-        pipeline.rollout.on_episode = lambda _: show(
-            next(ended) % total + 1, total
-        )  # % for retries
+        # Retried episodes are counted again, so the count wraps around at `total`.
+        pipeline.rollout.on_episode = lambda _: show(next(ended) % total + 1, total)
         episodes = [_with_version(e, step) for e in await pipeline.play_evaluation()]
         await pipeline.store.write_episodes("eval", step, episodes)
         pipeline.aggregator.remember(self._past_metrics())

@@ -56,8 +56,9 @@ class GroupPlayer:
         sampler: Client | None,
         is_retry: bool,
     ) -> list[Episode]:
-        """Returns the group's scored episodes, marked as `dropped` if they would teach nothing.
+        """Returns the group's scored episodes, marked as `dropped` if their rewards are equal.
 
+        Only a training group is dropped, and only with `rollout.drop_uniform_groups`.
         All episodes use the same `sampler`, which then has their common prefix in its cache.
         """
         tasks = {

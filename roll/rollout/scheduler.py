@@ -29,7 +29,7 @@ class RolloutBatch(NamedTuple):
 
 @dataclass(kw_only=True)
 class BatchScheduler:
-    """Plays the batch of one step. Retries failed groups, and refills groups that teach nothing."""
+    """Plays the batch of one step. Retries failed groups, and replaces dropped groups."""
 
     config: Config
     split: Split

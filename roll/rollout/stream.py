@@ -36,18 +36,21 @@ class _Step:
     """A step whose groups are playing."""
 
     number: int
-    # By group: resolved when the same group of the step before has ended, or None if it had.
+    # By group: resolved when that group of the previous step has ended, which frees its envs. None
+    # if this process has started no such group.
     envs_free_before: dict[GroupKey, asyncio.Future[None] | None]
-    envs_free_after: dict[GroupKey, asyncio.Future[None]]  # resolved when this step's group has
+    envs_free_after: dict[GroupKey, asyncio.Future[None]]  # resolved when this step's group ends
     # Groups with too many failed episodes. They stay in `RolloutState.unfinished` for now.
     failed_groups: dict[GroupTask, list[Episode]] = field(default_factory=dict)
     unlogged: list[Episode] = field(default_factory=list)  # accepted since the last log_failures
-    is_awaited: asyncio.Event = field(default_factory=asyncio.Event)  # by the trainer
+    is_awaited: asyncio.Event = field(default_factory=asyncio.Event)  # the trainer needs the step
     retries: int = 0
 
 
 @dataclass(kw_only=True)
 class StreamScheduler:
+    """Plays the groups of up to `rollout.lag + 1` steps, and records them in `state`."""
+
     config: Config
     state: RolloutState
     player: GroupPlayer

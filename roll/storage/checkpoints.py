@@ -55,7 +55,10 @@ class Checkpoints:
         return checksum(data)
 
     def write_receipt(self, step: int, rank: int, checksums: dict[str, str]) -> None:
-        """Says that a rank has written all of its files. A rank in an update can't be asked."""
+        """Records that a rank has written all of its files, with their checksums.
+
+        The receipt is a file, because a rank can't answer the driver's calls during an update.
+        """
         self.write(step, f"receipt-{rank}.json", json.dumps(checksums).encode())
 
     def take_receipt(self, step: int, rank: int) -> bool:
@@ -151,11 +154,9 @@ class Checkpoints:
         """
         state = decode_rollout_state(partial(self.read, step))
         next_batch = state.batches.get(step + 1, [])
+        failures = sum(episode.failed for episode in next_batch)
         # Format 1 saved the next batch even if it had failed.
-        had_failed = sum(episode.failed for episode in next_batch) > max_error_rate * len(
-            next_batch
-        )
-        if self._manifest(step)["format"] == 1 and had_failed:
+        if self._manifest(step)["format"] == 1 and failures > max_error_rate * len(next_batch):
             log.warning(
                 "The saved batch of step %d had failed, so it is collected again. The weights "
                 "that first sampled it weren't saved, so those of step %d sample it now.",

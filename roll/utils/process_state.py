@@ -19,7 +19,7 @@ def is_roll_process() -> bool:
 
 
 def in_run() -> bool:
-    """Returns whether a run is going on, or this process ends with one."""
+    """Returns whether a run is in progress, or this process is roll's own (see `claim`)."""
     return bool(_undo_stacks) or _is_roll_process
 
 

@@ -45,8 +45,8 @@ class WeightSync:
         self._config, self._trainer, self._samplers = config, trainer, samplers
         self._backend = choose_backend(config)
         self.version = 0
-        # The buckets of `version`, if the trainer may move past it. None stands for a bucket that
-        # rank 0 has copied to its own CPU memory.
+        # The last synced weights, kept to restore a restarted sampler if the trainer updates during
+        # rollouts. None stands for a bucket that rank 0 has copied to its own CPU memory.
         self._kept: list[Bucket | None] = []
         self._members: list[Sampler] = []  # of the current broadcast group
         self._group_count = 0

@@ -122,7 +122,7 @@ def test_it_keeps_its_schedule_and_what_it_first_decided(train, run, capsys):
     assert [line["policy/lr"] for line in read_metrics(run)[1:]] == [0.004, 0.002, 0, 0]
     saved = roll.load_config(f"{run}/config.yaml")
     assert (saved.trainer.backend, saved.threads, saved.max_steps) == ("torch", 1, 4)
-    assert "later steps have a rate of 0" in capsys.readouterr().out
+    assert "later steps have a learning rate of 0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "rollout.json", "trainer-0000.safetensors"])
