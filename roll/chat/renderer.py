@@ -15,14 +15,14 @@ from jinja2 import TemplateError
 
 from roll.chat.parser import ReplyParser
 from roll.chat.stop_tokens import StopTokens
-from roll.chat.template import MARKER, REPLY, Template, as_parts
+from roll.chat.template import MARKER, REPLY, Template, as_parts, text_after
 from roll.config.schema import Config
 from roll.envs.calls import Action, make_action
 from roll.model.files import end_token_ids
 from roll.model.images import ImageReader
 from roll.model.tokenizer import load_tokenizer
 from roll.replies.reasoning import THINK_TAGS
-from roll.types import Ids, Message, Picture, Reply, ToolCall, Tools, common_prefix
+from roll.types import Ids, Message, Picture, Reply, ToolCall, Tools
 from roll.utils.text import well_formed
 
 # Marks where `_encode` splits a text, so that no token spans that position. U+FDD1 is a Unicode
@@ -95,7 +95,7 @@ class Renderer:
         """
         text = self._parser.decode(reply).removesuffix(self._stop_tokens.reply_tail)
         sampled = {self._control_tokens[id] for id in reply.ids if id in self._control_tokens}
-        if action.reasoning:  # the prompt may have held the opening tag, or a cut lost the closing
+        if action.reasoning:  # either tag may be unsampled: in the prompt, or cut off
             tags = {self._template.reasoning.opening, self._template.reasoning.closing}
             sampled |= tags.intersection(self._control_tokens.values())
         message = self._template.assistant_message(make_action(text, **vars(action)))
@@ -159,14 +159,14 @@ class Renderer:
         template, tags = self._template, self._template.reasoning
 
         def write(reasoning: str) -> str:
-            return template.after_user(self.as_unsampled_message(content, calls, reasoning), [])
+            return template.after_user(self.as_unsampled_message(content, calls, reasoning))
 
         opened, written = self._generation_prompt, write(reasoning)
         has_reasoning = not reasoning or (reasoning in written and written != write(""))
         if written.startswith(opened) and has_reasoning:
             return written.removeprefix(opened)
         # Either the template leaves reasoning out, or only its generation prompt has the tags.
-        answer = written[len(re.sub(r"<[^<>]*$", "", opened[: common_prefix(opened, written)])) :]
+        answer = text_after(opened, written)
         if template.knows_reasoning and tags.closing in answer:
             answer = answer.rpartition(tags.closing)[2].lstrip()
         if self._parser.opens_reasoning(prompt):
@@ -178,10 +178,10 @@ class Renderer:
     @cached_property
     def _generation_prompt(self) -> str:
         """The template's text between a user's message and the sampled reply."""
-        return self._template.after_user(None, [])
+        return self._template.after_user()
 
     def _encode_suffix(self, conversation: str) -> Ids:
-        """Does `render` without images. The messages and tools come as JSON, to be a cache key."""
+        """Returns `render`'s ids, without images. Takes [messages, tools] as JSON, for caching."""
         messages, tools = json.loads(conversation)
         escaped = [m if m == REPLY else self._escape(m, m.pop("sampled", ())) for m in messages]
         _, marker, suffix = self._template.render(escaped, self._escape(tools)).rpartition(MARKER)

@@ -2,13 +2,12 @@
 
 from typing import Any, Self
 
-from roll.chat.template import Template
+from roll.chat.template import REASONING_FIELDS, Template
 from roll.replies.arguments import PARSE_ERRORS, parameters_by_name, typed_call
 from roll.replies.call_format import CUT_OFF, MAX_CALLS
 from roll.replies.tool_formats import DEFAULT_FORMAT, call_from_json
 from roll.types import Finish, MalformedCall, ToolCall, Tools
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # After each tag, transformers rescans all the text that it holds. Small chunks keep that cheap.
 _CHUNK = 1024
 
@@ -33,7 +32,7 @@ class ResponseSchema:
         adds_calls = "tool_calls" in fields and template.call_format is DEFAULT_FORMAT
         adds_reasoning = not template.knows_reasoning and any(
             name in fields and fields[name].get("close") != template.reasoning.closing
-            for name in _REASONING_FIELDS
+            for name in REASONING_FIELDS
         )
         return cls(tokenizer) if adds_calls or adds_reasoning else None
 
@@ -70,4 +69,4 @@ class ResponseSchema:
             return "".join(chunk["text"] for chunk in chunks).strip()
 
         limit = MAX_CALLS if tools else 0
-        return text_of("content"), text_of(*_REASONING_FIELDS), calls[:limit], malformed[:limit]
+        return text_of("content"), text_of(*REASONING_FIELDS), calls[:limit], malformed[:limit]

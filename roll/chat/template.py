@@ -31,6 +31,8 @@ from roll.types import Message, ToolCall, Tools, common_prefix
 MARKER = "\ufdd0reply\ufdd0"
 REPLY: Message = {"role": "assistant", "content": MARKER}
 TOOLS_HEADING = "You may call these tools:"
+# The message keys in which chat templates may take a reply's reasoning.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _call_id = "call{:05d}".format  # Mistral's templates require ids of nine letters or digits
 
@@ -87,7 +89,7 @@ class Template:
         without_prompt = self._probe([_USER_1], generation_prompt=False)
         self.always_adds_generation_prompt = first_prompt == without_prompt
         # The text between the generation prompt and a past answer, such as gpt-oss's channel name.
-        self.answer_prefix = _text_after(first_prompt, before_reply)
+        self.answer_prefix = text_after(first_prompt, before_reply)
 
         system = self._probe([_SYSTEM, _USER_1, REPLY, _USER_2])
         self.keeps_system = "probe_system" in system.partition(MARKER)[0]
@@ -113,11 +115,11 @@ class Template:
         self._reasoning_field, found = "", None
         # Gemma 4 writes reasoning only before a tool call.
         call = self._tool_call_message("", [ToolCall(PROBE_TOOL, TEXT_ARGUMENTS)])
-        for reply, field in product([REPLY, call], ["reasoning_content", "thinking", "reasoning"]):
+        for reply, field in product([REPLY, call], REASONING_FIELDS):
             text = self._probe([_USER_1, reply | {field: "probe_thought"}], generation_prompt=False)
             before, shown, after = text.partition("probe_thought")
             if shown:
-                opening = _text_after(self._probe([_USER_1]), before)
+                opening = text_after(self._probe([_USER_1]), before)
                 if not TAG.search(opening):  # the generation prompt already holds the opening tag
                     opening = before[
                         max((tag.start() for tag in TAG.finditer(before)), default=0) :
@@ -140,7 +142,7 @@ class Template:
             """Returns the template's text for `count` test calls, without the rest of the turn."""
             message = self._tool_call_message("", [ToolCall(PROBE_TOOL, arguments)] * count)
             text = self._probe([_USER_1, message], _TOOLS, generation_prompt=False)
-            text = _text_after(self._probe([_USER_1], _TOOLS), text)
+            text = text_after(self._probe([_USER_1], _TOOLS), text)
             text = text if header_ends else text.rpartition(self.reasoning.closing)[2]
             return text.removeprefix(self.answer_prefix).removesuffix(self.closing)
 
@@ -177,10 +179,10 @@ class Template:
             messages = [prepend_text(first, system["content"]), *rest]
         return self._apply(messages, tools if self.lists_tools else [], generation_prompt=True)
 
-    def after_user(self, reply: Message | None, tools: Tools) -> str:
-        """Returns the text after a user's message: `reply` as the last turn, or else its prompt."""
+    def after_user(self, reply: Message | None = None) -> str:
+        """Returns the text after a user's message: `reply`, or else the generation prompt."""
         messages = [_USER_1, reply] if reply else [_USER_1]
-        text = self._apply(messages, tools if self.lists_tools else [], generation_prompt=not reply)
+        text = self._apply(messages, [], generation_prompt=not reply)
         return text.partition(_USER_1["content"])[2]
 
     def assistant_message(self, action: Action) -> Message:
@@ -331,7 +333,7 @@ def _add_to_system(messages: list[Message], text: str) -> list[Message]:
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
-def _text_after(prompt: str, text: str) -> str:
+def text_after(prompt: str, text: str) -> str:
     """Returns the rest of `text` after its common prefix with `prompt`.
 
     If the two first differ inside a <tag>, the result starts with that whole tag.
