@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from roll.config.sft import SFTConfig
-from roll.envs.qa.arrow_tables import open_dataset, open_parquet
+from roll.envs.qa.arrow_tables import may_be_hub_name, open_dataset, open_parquet
 from roll.errors import ConfigError
 
 Row = tuple[str, Any]  # where the row is, such as "line 3", and its value
@@ -72,7 +72,7 @@ def _json_rows(file: TextIO) -> Iterator[Row]:
 
 
 def _dataset_rows(path: str, config: SFTConfig) -> Iterator[Row]:
-    if not Path(path).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path):
+    if not Path(path).is_dir() and not may_be_hub_name(path):
         raise ConfigError("No such file or directory")
     table = open_dataset(path, config.subset, config.split, "this folder has no run's config.yaml")
     return table.rows(drop_nulls=True)

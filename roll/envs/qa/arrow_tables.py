@@ -1,6 +1,7 @@
 """Reads the rows of a Parquet file or a dataset in little memory, for `qa` and for `roll sft`."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,6 +52,11 @@ def open_parquet(file: Path) -> Iterator[ArrowTable]:
             )
     except pyarrow.ArrowException as error:
         raise ConfigError(f"this is not a readable Parquet file: {error}") from None
+
+
+def may_be_hub_name(path: str) -> bool:
+    """Returns whether `path` has the form of a Hub dataset's name, such as openai/gsm8k."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path))
 
 
 def open_dataset(path: str, subset: str | None, split: str | None, if_folder: str) -> ArrowTable:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from roll.envs.qa.arrow_tables import ArrowTable, open_dataset, open_parquet
+from roll.envs.qa.arrow_tables import ArrowTable, may_be_hub_name, open_dataset, open_parquet
 from roll.envs.qa.columns import Columns, Layout, column_key, find_layout
 from roll.errors import ConfigError
 
@@ -40,7 +40,7 @@ def read_records(
     elif suffix not in _FILE_SUFFIXES:
         if file.exists():
             raise ConfigError(f"the file's name must end in one of {', '.join(_FILE_SUFFIXES)}")
-        if suffix in (".xlsx", ".xls") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path):
+        if suffix in (".xlsx", ".xls") or not may_be_hub_name(path):
             raise ConfigError("No such file or directory")
         yield from _dataset(path, columns, subset, split)
     elif subset is not None or split is not None:
