@@ -34,7 +34,7 @@ def check_envs(envs: dict[str, EnvConfig], backend: str = "auto") -> None:
             with env_deadline(env.start_timeout, "loading the env", "start_timeout"):
                 run_interruptibly(_check_agent if is_agent(env.type) else _check_env, env, backend)
         except (ConfigError, EnvTimeout) as error:
-            notes = getattr(error.__cause__, "__notes__", [])  # what a late env was waiting for
+            notes = getattr(error.__cause__, "__notes__", [])  # what the env awaited at its timeout
             raise ConfigError(". ".join([f"envs.{name}: {error}", *notes])) from None
 
 

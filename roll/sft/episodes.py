@@ -130,8 +130,8 @@ class RunReader:
             return True
         if self._run.config.sampler.has_weights:
             return False
-        # An expert's ids are its bare text, which lacks any header that the template gives a reply,
-        # and may spell a tool call in another way.
+        # A sampler without weights, such as `expert`, stores the ids of its plain text. These may
+        # lack the header that the template gives a reply, or write a tool call differently.
         episode, write = recorded.episode, self._renderer.reply
         try:
             return any(

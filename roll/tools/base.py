@@ -33,7 +33,7 @@ _overhead_seconds = 0.0
 
 @contextmanager
 def starting_or_stopping() -> Iterator[None]:
-    """Marks a wait for a server to start or stop, which `roll check-env` doesn't call slow."""
+    """Times a server's start or stop, which `roll check-env` leaves out of the env's time."""
     global _overhead_seconds
     start = time.perf_counter()
     try:

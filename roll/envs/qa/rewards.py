@@ -87,7 +87,7 @@ class Reward:
 
     def _arguments(self, reply: str, row: Row, messages: list[Message]) -> dict[str, Any]:
         cells = row.cells or {}
-        # Later entries win: a column overrides the next three, but not `_NAMES` or `solution_str`.
+        # A column of the same name overrides these defaults, but not `_NAMES` or `solution_str`.
         values: dict[str, Any] = {
             "ground_truth": row.ground_truth,
             "data_source": None,

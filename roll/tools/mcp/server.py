@@ -175,7 +175,7 @@ def _advice(settings: ServerSettings, failure: str) -> str:
 
 
 def _checksum(settings: ServerSettings) -> bytes:
-    """Tells apart servers of one name. It is too short to confirm a guess at a secret."""
+    """Returns a hash that tells same-named servers apart, and is too short to reveal a secret."""
     return hashlib.sha256(repr(astuple(settings)).encode()).digest()[:2]
 
 

@@ -69,7 +69,7 @@ class Session:
         self._ended = _submit(self._run())
 
     def wait_until_started(self) -> None:
-        """Returns once the session has started or failed to. A wait in the queue is not timed."""
+        """Waits until the session starts or fails. Queueing is exempt from the env's timeout."""
         future = _submit(self._started.wait())
         while not wait([future], TICK).done:
             give_up_if_expired()
@@ -114,7 +114,7 @@ class Session:
             if _is_answer(error):
                 raise RequestRefused(self._settings.redact(str(error))) from None
             self.is_usable = False
-            if self._settings.command:  # its last words may still be in the pipe
+            if self._settings.command:  # the end of the server's stderr may still be in the pipe
                 await asyncio.wait([asyncio.wrap_future(self._ended)], timeout=1)
             kind = SessionExpired if isinstance(error, SessionNotFoundError) else ServerFailed
             raise kind(self._describe(self._cause or _root_cause(error))) from None

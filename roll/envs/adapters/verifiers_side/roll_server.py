@@ -23,11 +23,11 @@ _VERSION = "0.4."  # roll_chat and roll_loading use modules that verifiers chang
 _LIMITS = ("max_turns", "context_length_exceeded")  # the error codes of roll's chat endpoint
 
 
-class Relay:
+class ChatProxy:
     """Passes verifiers' chat requests on to the endpoint of the episode that makes them.
 
-    verifiers keeps an HTTP client for every address that it is given until it stops, so a new
-    address for each episode would leak. It gets this one address, and names the trace in a header.
+    verifiers keeps an HTTP client open for every address that it is given, so an address for each
+    episode would leak clients. So all episodes use this proxy, and a header tells them apart.
     """
 
     def __init__(self) -> None:
@@ -67,8 +67,10 @@ class Relay:
         return web.Response(body=body, status=reply.status, content_type=reply.content_type)
 
 
-class Player:
-    def __init__(self, settings: Json, relay: Relay, relay_url: str) -> None:
+class EpisodeServer:
+    """Loads the environment and its tasks, and plays one episode for each connection."""
+
+    def __init__(self, settings: Json, proxy: ChatProxy, proxy_url: str) -> None:
         from roll_loading import load_environment, split_tasks
         from verifiers.v1.clients import ModelContext
         from verifiers.v1.configs.client import EvalClientConfig
@@ -77,8 +79,8 @@ class Player:
         holdout, max_tasks = args.pop("holdout", 0), args.pop("max_tasks", None)
         self.env, self._role = load_environment(settings["id"], args)
         self._tasks = split_tasks(self.env.taskset, holdout, max_tasks)
-        client = EvalClientConfig(base_url=relay_url, api_key_var="ROLL_NEEDS_NO_KEY")
-        self._relay, self._context = relay, ModelContext(model="policy", client=client)
+        client = EvalClientConfig(base_url=proxy_url, api_key_var="ROLL_NEEDS_NO_KEY")
+        self._proxy, self._context = proxy, ModelContext(model="policy", client=client)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Plays one episode, and cancels it if roll hangs up first."""
@@ -104,13 +106,13 @@ class Player:
 
         def register(trace: Any) -> None:
             trace_ids.append(trace.id)
-            self._relay.traces[trace.id] = trace, request
+            self._proxy.traces[trace.id] = trace, request
 
         try:
             episode = await self.env.run_episode(task, self._context, on_trace=register)
         finally:
             for id in trace_ids:
-                self._relay.traces.pop(id, None)
+                self._proxy.traces.pop(id, None)
         if not self.env.complete(episode):
             error = episode.last_error or next(t.last_error for t in episode.traces if t.last_error)
             summary = f"{error.type}: {error.message}"
@@ -152,15 +154,15 @@ def _check_version(install: str) -> None:
 
 async def _start(settings: Json, socket_path: str, stack: AsyncExitStack) -> None:
     _check_version(settings["install"])
-    relay = Relay()
-    url = await relay.start(stack)
+    proxy = ChatProxy()
+    url = await proxy.start(stack)
     # A judge without a base_url would otherwise send the episodes to Prime Intellect's service.
     os.environ["PRIME_INFERENCE_URL"] = url
     bypassed = filter(None, [os.environ.get("no_proxy"), os.environ.get("NO_PROXY"), "127.0.0.1"])
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(bypassed)
-    player = Player(settings, relay, url)
-    await stack.enter_async_context(player.env.serving())
-    listener = await asyncio.start_unix_server(player.serve, socket_path, backlog=1024)
+    server = EpisodeServer(settings, proxy, url)
+    await stack.enter_async_context(server.env.serving())
+    listener = await asyncio.start_unix_server(server.serve, socket_path, backlog=1024)
     stack.callback(listener.close)
 
 
