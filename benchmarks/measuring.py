@@ -79,12 +79,12 @@ def memory_bandwidth() -> float:
 
 
 def decoding_steps(episodes: list[dict]) -> int:
-    """Returns the fewest forward passes that can sample the episodes, one after another."""
+    """Returns the most tokens that any one episode sampled. Each needs its own forward pass."""
     return max(sum(len(turn["reply_ids"]) for turn in episode["turns"]) for episode in episodes)
 
 
 def against_trl(roll_seconds: float, skip: list[str], *arguments: object) -> dict:
-    """Times TRL by running a script with the arguments, with and without roll's linear layers."""
+    """Times TRL by running a script with the arguments, with and without roll's oneDNN products."""
     result = {}
     for suffix, flags in {"": ["--onednn"], "_default": []}.items():
         if "trl" not in skip and f"trl{suffix}" not in skip:

@@ -9,12 +9,12 @@ from statistics import fmean, median
 
 import torch
 from datasets import Dataset
+from equal_products import lend_products
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import WORKLOADS, first_prompt_ids, ids_between_replies, model_for
 
 import roll
-from roll.model.cpu_linear import use_onednn
 from roll.model.loading import keep_freed_memory
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3, help="steps to time, after an untimed one")
     parser.add_argument("--microbatch", type=int, default=4, help="4 is the fastest on `game`")
-    parser.add_argument("--onednn", action="store_true", help="use roll's oneDNN linear layers")
+    parser.add_argument("--onednn", action="store_true", help="use roll's oneDNN products")
     args = parser.parse_args()
     (group_size, env), folder = WORKLOADS[args.workload], model_for(args.workload)
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
@@ -86,7 +86,7 @@ def main() -> None:
     keep_freed_memory()  # roll uses this malloc setting, so TRL gets it too
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if args.onednn:
-        use_onednn(model)
+        lend_products(model)
     with tempfile.TemporaryDirectory() as output:
         settings = GRPOConfig(
             output_dir=output,

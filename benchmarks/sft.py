@@ -48,10 +48,10 @@ def time_trl(folder: str, data: str, microbatch: int, onednn: bool) -> float:
     """Trains for one epoch, and returns the median seconds of the steps after the first."""
     import torch
     from datasets import Dataset
+    from equal_products import lend_products
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    from roll.model.cpu_linear import use_onednn
     from roll.model.loading import keep_freed_memory
 
     seconds = []
@@ -66,7 +66,7 @@ def time_trl(folder: str, data: str, microbatch: int, onednn: bool) -> float:
     keep_freed_memory()  # roll uses this malloc setting, so TRL gets it too
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if onednn:
-        use_onednn(model)
+        lend_products(model)
     with tempfile.TemporaryDirectory() as output:
         settings = SFTConfig(
             output_dir=output,
@@ -101,5 +101,5 @@ if __name__ == "__main__":
     parser.add_argument("folder", help="the model's folder")
     parser.add_argument("data", help="a JSON Lines file of prompts and completions")
     parser.add_argument("--microbatch", type=int, default=4)
-    parser.add_argument("--onednn", action="store_true", help="use roll's oneDNN linear layers")
+    parser.add_argument("--onednn", action="store_true", help="use roll's oneDNN products")
     print(json.dumps({"step": time_trl(**vars(parser.parse_args()))}))

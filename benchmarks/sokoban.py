@@ -4,6 +4,7 @@
 """
 
 import argparse
+import json
 import math
 import shutil
 import subprocess
@@ -33,26 +34,29 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("outputs/sokoban_sft_rl"))
     parser.add_argument("overrides", nargs="*", help="KEY=VALUE, unless a stage sets the key")
     args = parser.parse_args()
-    folder, start = args.runs / f"seed-{args.seed}", time.monotonic()
+    folder, seconds = args.runs / f"seed-{args.seed}", {}
 
     def run(stage: str, command: str, *overrides: str) -> str:
         """Runs a `roll` command in a new process, unless the stage is done. Returns its folder."""
-        output, done = folder / stage, folder / f"{stage}.done"
-        if not done.exists():
+        output, record = folder / stage, folder / f"{stage}.json"
+        given = [f"seed={args.seed}", f"output_dir={output}", *args.overrides, *overrides]
+        if not record.exists():
             if command == "rollout":  # it can't continue
                 shutil.rmtree(output, ignore_errors=True)
-            given = [f"seed={args.seed}", f"output_dir={output}", *args.overrides, *overrides]
-            words = [sys.executable, "-m", "roll", command, "--config-name", CONFIG, *given]
-            if subprocess.run(words).returncode:
+            start, words = time.monotonic(), ["roll", command, "--config-name", CONFIG, *given]
+            if subprocess.run([sys.executable, "-m", *words]).returncode:
                 sys.exit(f"The stage {stage} failed")
-            done.touch()
+            record.write_text(json.dumps([given, time.monotonic() - start]))
+        earlier, seconds[stage] = json.loads(record.read_text())
+        if earlier != given:
+            sys.exit(f"{output} was run with other settings. Give --runs a new folder.")
         return str(output)
 
     expert = ["sampler.backend=expert", "rollout.group_size=1", f"seed={args.seed + EXPERT_SEED}"]
     demos = run("demos", "rollout", *expert, "--train-steps=15")  # 240 episodes: one epoch
     sft = run("sft", "sft", f"sft.data={demos}", *SFT)
     both = run("sft_rl", "train", f"model.path={sft}/model")
-    minutes = (time.monotonic() - start) / 60
+    minutes = sum(seconds.values()) / 60  # without any attempt that was stopped
     alone = run("rl", "train")
     random = run("random", "rollout", "sampler.backend=random")
     greedy_sft, greedy_both = (

@@ -25,5 +25,4 @@ algo:
   gamma: 0.8
 
 trainer:
-  lr: 4.0e-5
   schedule: linear

@@ -82,7 +82,8 @@ def sampler_memory(config: Config, model: ModelSize, gpu_bytes: float | None = N
     sampler, width, context = config.sampler, _bytes_per_weight(config), config.rollout.max_context
     at_once = _VLLM_TOKENS_AT_ONCE if sampler.backend == "vllm" else TOKENS_AT_ONCE[config.device]
     tokens = min(at_once, _episodes(config) * context)
-    own_weights = 0 if config.shares_weights and config.trainer.workers else model.parameters
+    has_no_copy = config.shares_weights and config.trainer.workers and not config.model.lora
+    own_weights = 0 if has_no_copy else model.parameters
     parts = {
         "weights": width * own_weights / sampler.tensor_parallel,
         "activations": tokens * _layer_activations(config, model),

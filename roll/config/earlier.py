@@ -10,7 +10,7 @@ from typing import Any
 from roll.config.schema import Config
 
 log = logging.getLogger(__name__)
-_SECTIONS = {"algo", "envs", "model", "rollout", "trainer"}
+_SECTIONS = {"algo", "envs", "model", "rollout", "trainer"}  # where values have changed
 
 
 def as_when_run_began(config: Config, saved: Config) -> Config:

@@ -186,8 +186,8 @@ def _selects_config_group(override: Override, folder: Path) -> bool:
 
 def _file_in_earlier_release(file: Path) -> Path | None:
     """Returns the file to load for release df39102's values, or None if they can't differ."""
-    if file.parent == SHIPPED_CONFIGS:
-        return _EARLIER / file.name if (_EARLIER / file.name).exists() else None
+    if file.parent.samefile(SHIPPED_CONFIGS) and (_EARLIER / file.name).exists():
+        return _EARLIER / file.name
     return file if b"defaults" in file.read_bytes() else None
 
 
@@ -197,10 +197,12 @@ def _compose(file: Path, group_choices: list[Override], *search_first: Path) -> 
     overrides = [str(choice.input_line) for choice in group_choices]
     with ExitStack() as stack:
         folders = [*search_first, SHIPPED_CONFIGS]
-        if file.suffix != ".yaml":  # Hydra reads only .yaml files, so link to it under that suffix
+        # Hydra reads only .yaml files, and searches the file's own folder before any other.
+        hides_others = bool(search_first) and file.parent.samefile(SHIPPED_CONFIGS)
+        if file.suffix != ".yaml" or hides_others:
             link = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{file.name}.yaml")
             link.symlink_to(file)
-            folders, file = [file.parent, *folders], link
+            folders, file = folders if hides_others else [file.parent, *folders], link
         urls = json.dumps([f"file://{folder}" for folder in folders], ensure_ascii=False)
         # The caller may be a Hydra app itself, and Hydra allows one instance at a time.
         outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None

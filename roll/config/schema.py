@@ -229,6 +229,7 @@ class Config(Section):
         """Whether the torch sampler uses the trainer's own tensors, instead of a copy of them.
 
         Both must run in the driver, and the sampler must never need weights older than the newest.
+        With LoRA the sampler still holds its own merged weights.
         """
         placement, rollout = self.placement, self.rollout
         in_driver = not (placement.remote_train or placement.remote_eval)

@@ -114,20 +114,22 @@ def critic_not_learning(run: History) -> str | None:
     zero_errors = [hypot(*pair) for pair in pairs]  # the RMS error of always predicting 0
     if not (recent := run.recent("critic/error")):
         return None
+    is_joint = run.config.algo.critic == "joint"
     scale = max((abs(x) for env in run.envs("train") for x in env.reward_range()), default=0)
     if 0 < 1.5 * scale < mean(recent):
         return (
             f"the critic's values are off by {mean(recent):.3g}, and no episode has earned more "
-            f"than {scale:.3g}, so it is diverging and the advantages are noise. Lower "
-            "trainer.value_lr."
+            f"than {scale:.3g}, so it is diverging and the advantages are noise. "
+            + ("Lower trainer.value_lr." if is_joint else "Raise algo.lam, or use a larger batch.")
         )
     ratios = [error / zero for error, zero in zip(errors, zero_errors, strict=False) if zero][1:]
     is_frozen = len(ratios) >= RECENT - 1 and all(abs(ratio - 1) < 1e-3 for ratio in ratios)
     if not is_frozen and (len(ratios) < 15 or min(ratios) < 0.95):
         return None
+    advice = "Set algo.critic=least_squares, or raise trainer.value_lr or algo.value_coef. "
     return (
         f"after {len(errors)} steps the critic's error ({recent[-1]:.3g}) is no smaller than if it "
-        "always said 0, so it gives no baseline. Raise trainer.value_lr or algo.value_coef. If the "
+        f"always said 0, so it gives no baseline. {advice * is_joint}If the "
         "prompt doesn't show what decides the reward, use algo.estimator=grpo."
     )
 

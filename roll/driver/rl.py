@@ -119,12 +119,14 @@ class RLPipeline:
             return {}
         if not self.state.probe_prompts:
             self.state.probe_prompts = await self.store.run_on(choose_probe_prompts, episodes)
+        # The store plans the fit now, since a failure of the store after the update loses the step.
+        fits_critic = self.config.algo.used_critic == "least_squares"
+        to_fit = await self.trainer.plan_fit(trained, self.store.run_on) if fits_critic else []
         metrics = await self.trainer.update(
             trained, step, self.state.probe_prompts, self.store.run_on
         )
-        if self.config.algo.used_critic == "least_squares":  # on the new weights' hidden states
-            fitting = self.trainer.fit_critic(trained, self.state.critic, self.store.run_on)
-            self.state.critic = await fitting
+        if fits_critic:  # on the updated model's hidden states
+            self.state.critic = await self.trainer.fit_critic(to_fit, self.state.critic)
         if self.config.rollout.schedule == "stream" or self.config.rollout.lag > 1:
             metrics |= staleness_metrics(episodes, version=step - 1)
             tracer.count("staleness", mean=metrics["staleness/mean"], max=metrics["staleness/max"])

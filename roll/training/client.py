@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from roll.training.worker import TrainerWorker
 
 Share = TypeVar("Share")
+FitShare = tuple[CriticBatch, list[tuple[float, int]]]  # see `Critic.fit`
 RunOn = Callable[[Callable[..., Any], list[Episode]], Awaitable[Any]]  # see `StoreClient.run_on`
 
 
@@ -65,12 +66,13 @@ class TrainerClient(WorkerGroup["TrainerWorker"]):
         values = [*chain(*by_rank)]
         return [[values[number] for number in numbers] for numbers in plan.value_numbers]
 
-    async def fit_critic(
-        self, episodes: list[Episode], weights: Sequence[float], run_on: RunOn
-    ) -> list[float]:
-        """Returns the weights of a `least_squares` critic, fitted to the turns' value targets."""
+    async def plan_fit(self, episodes: list[Episode], run_on: RunOn) -> list[FitShare]:
+        """Returns each rank's prompts and their value targets, for `fit_critic`."""
         plan, batches = await self._plan_values(episodes, run_on)
-        shares = list(zip(batches, mean_targets(plan, episodes), strict=True))
+        return list(zip(batches, mean_targets(plan, episodes), strict=True))
+
+    async def fit_critic(self, shares: list[FitShare], weights: Sequence[float]) -> list[float]:
+        """Returns the weights of a `least_squares` critic, fitted to the value targets."""
         return await self._scatter(
             shares, lambda rank, own: rank.critic.fit(own[0], weights, own[1])
         )

@@ -13,6 +13,7 @@ from roll.model.forward import next_token_logprobs, output_logits
 # The logits of one chunk of the vocabulary. On a CPU they should stay in the processor's cache.
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
 _CHUNK_MULTIPLE = 64  # tokens; other widths make slower matrix multiplications
+_LEAST = -1e20  # stands in for a logit of -inf, which would give 0 * inf in the entropy
 
 
 class Head(nn.Module):
@@ -101,10 +102,12 @@ class _ChunkedSoftmax(torch.autograd.Function):
             own_bias = None if bias is None else bias[tokens]
             logits = plan.logits(hidden, weight[tokens], own_bias, first_token=tokens.start)
             chosen.append(logits[cells])
-            peak = logits.amax(-1)
+            peak = logits.amax(-1).clamp_(min=_LEAST)
             exponentials = logits.sub_(peak[:, None]).exp()
             total = exponentials.sum(-1)
-            weighted = exponentials.mul_(logits).sum(-1) if plan.with_entropy else total
+            weighted = total
+            if plan.with_entropy:
+                weighted = exponentials.mul_(logits.clamp_(min=_LEAST)).sum(-1)
             by_chunk.append(torch.stack([peak, total, weighted]))
         peaks, totals, weighted = torch.stack(by_chunk, dim=1).double()  # each [chunks, rows]
         log_totals = (peaks + totals.log()).logsumexp(0)
@@ -136,7 +139,8 @@ class _ChunkedSoftmax(torch.autograd.Function):
             logprobs = logits - log_totals
             factor = 0 if to_totals is None else to_totals[:, None]
             if to_entropies is not None:
-                factor = (logprobs + entropies).mul_(-to_entropies[:, None]).add_(factor)
+                surprise = (logprobs + entropies).clamp_(min=_LEAST)
+                factor = surprise.mul_(-to_entropies[:, None]).add_(factor)
             to_logits = logprobs.exp_().mul_(factor)
             if to_chosen is not None:
                 to_logits[cells] += to_chosen[first_cell : first_cell + len(cells[0])]

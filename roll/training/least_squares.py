@@ -11,8 +11,7 @@ from torch import Tensor
 
 from roll.training.ranks import Ranks
 
-# How strongly the last fit holds the weights back. A direction with the share s of the features'
-# variance moves half of the way to the new batch's own solution at PRIOR_TURNS / s turns.
+# The ridge penalty towards the previous weights is this many times the features' total variance.
 PRIOR_TURNS = 4.0
 _MIN_PENALTY = 1e-6  # keeps the system solvable if all prompts are equal
 

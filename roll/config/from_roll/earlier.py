@@ -22,7 +22,6 @@ _DEFAULTS = {
     "model_args.lora_rank": 16,
 }
 _HISTORY = 2  # the past turns that it showed for a StepEnvManager with no history_length
-# The sections whose conversion has changed.
 
 
 def as_earlier_release_read(config: DictConfig) -> DictConfig:

@@ -65,6 +65,12 @@ def test_a_run_of_a_config_as_first_shipped_continues_with_its_values(
     assert "The run keeps its own" in Path("parts/log.txt").read_text()
 
 
+def test_a_users_file_among_the_shipped_configs_has_its_earlier_values():
+    """slippery.yaml, which the first release lacked, stands in for that file."""
+    config = roll.load_config(SHIPPED_CONFIGS / "earlier" / ".." / "slippery.yaml")
+    assert (config.algo.critic, config.origin.earlier.algo.critic) == ("least_squares", "joint")
+
+
 def test_the_agent_example(run, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[3] / "examples/agent")
     [first, *_], _ = run("agent", "eval.every=1")

@@ -78,10 +78,11 @@ def test_every_norm_and_dense_mlp_of_a_listed_family_is_replaced(model_of, famil
     assert {type(each).forward.__module__ for each in layers} == {fused.__name__}
 
 
-def test_an_impossible_token_adds_no_entropy(model_of):
+def test_an_impossible_token_adds_no_entropy(model_of, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1)  # so that whole chunks are impossible
     model = load_model(make_config(model_of("phi")), model_of("phi"))
     model.lm_head.weight.data.zero_()
-    model.lm_head.bias.data[2:] = -1e30
+    model.lm_head.bias.data[2:] = -torch.inf
     hidden, first = torch.ones(1, 32, requires_grad=True), torch.tensor([0])
     logprob, entropy = head.Head(model, 1)(hidden, first, first)
     entropy.backward()
