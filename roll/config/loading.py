@@ -115,6 +115,8 @@ def _as_config_errors(file: Path | None) -> Iterator[None]:
         cause = str(error).strip() or type(error).__name__
         if "maximum recursion depth" in cause:  # a RecursionError that OmegaConf has wrapped
             cause = _RECURSION_MESSAGE
+        if isinstance(error, UnicodeDecodeError):
+            cause = "the file is not UTF-8; save it as UTF-8"
         raise ConfigError(Redactor({})(f"{file or 'config'}: {cause}")) from None
 
 
@@ -229,7 +231,7 @@ def _check_size(file: Path) -> None:
             return 1 + sum(size(value) for _, value in node.value)
         return 1 + sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 1
 
-    with file.open("rb") as stream:
+    with file.open(encoding="utf-8") as stream:
         if (count := size(yaml.compose(stream, yaml.SafeLoader))) > _MAX_VALUES:
             raise ConfigError(
                 f"the file expands to {count:,} values, and the limit is {_MAX_VALUES:,}"

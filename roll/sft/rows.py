@@ -48,9 +48,11 @@ def read_rows(config: SFTConfig) -> Iterator[Row]:
 
 def _json_rows(file: TextIO) -> Iterator[Row]:
     decoder, text, end, line = json.JSONDecoder(), "", 0, 1
+    open_brackets = 0
     while True:
         start = _BETWEEN_ROWS.match(text, end).end()  # type: ignore[union-attr]
         line += text.count("\n", end, start)
+        open_brackets += text.count("[", end, start) - text.count("]", end, start)
         try:
             value, end = decoder.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError) as error:
@@ -61,6 +63,8 @@ def _json_rows(file: TextIO) -> Iterator[Row]:
             if bad := _UNDECODED_BYTE.search(text):
                 line += text.count("\n", 0, bad.start())
                 raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+            if not text and open_brackets > 0:
+                raise ConfigError(f"line {line}: the file ends before its closing ]") from None
             if not text:
                 return
             if not more:

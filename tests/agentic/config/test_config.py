@@ -139,6 +139,13 @@ def test_a_mistake_is_named(load, text, override, message):
         load(MINIMAL + text, *[override] * bool(override))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_in_another_encoding_is_named_as_such(tmp_path, encoding):
+    (file := tmp_path / "mine.yaml").write_text(f"# café\n{MINIMAL}", encoding=encoding)
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        load_config(file)
+
+
 @pytest.mark.parametrize("text", ["", "- a\n- b", "words", MINIMAL.encode("utf-16")])
 def test_a_file_that_is_no_config(load, text):
     with pytest.raises(ConfigError):

@@ -102,6 +102,11 @@ def test_every_format_gives_the_same_tokens(llama, tmp_path, monkeypatch):
         assert read(llama, source) == expected, source
 
 
+def test_a_json_array_that_is_cut_between_rows_is_refused(llama, tmp_path):
+    with pytest.raises(ConfigError, match="ends before its closing"):
+        read(llama, write(tmp_path, f"[{json.dumps(OPENAI)},", name="cut.json"))
+
+
 def test_a_dataset_whose_content_is_text_in_one_row_and_parts_in_another(
     llama, tmp_path, monkeypatch
 ):
