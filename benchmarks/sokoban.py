@@ -18,6 +18,8 @@ import roll
 CONFIG = "sokoban_sft_rl"
 SFT_STEPS = 60
 SFT = [f"max_steps={SFT_STEPS}", "trainer.lr=2e-4", "trainer.warmup_steps=10"]
+ALONE_STEPS = 70
+ALONE = [f"max_steps={ALONE_STEPS}", "rollout.temperature=1"]  # an untrained model explores enough
 EXPERT_SEED = 1000  # is added to the seed, so that the expert plays other levels than RL does
 
 
@@ -57,7 +59,7 @@ def main() -> None:
     sft = run("sft", "sft", f"sft.data={demos}", *SFT)
     both = run("sft_rl", "train", f"model.path={sft}/model")
     minutes = sum(seconds.values()) / 60  # without any attempt that was stopped
-    alone = run("rl", "train")
+    alone = run("rl", "train", *ALONE)
     random = run("random", "rollout", "sampler.backend=random")
     greedy_sft, greedy_both = (
         run(
@@ -69,7 +71,7 @@ def main() -> None:
     rows = {
         "The untrained model": (alone, 0),
         "Random moves": (random, 0),
-        "RL alone": (alone, steps),
+        "RL alone": (alone, ALONE_STEPS),
         "SFT alone": (both, 0),
         "SFT, then RL": (both, steps),
         "SFT alone, greedy": (greedy_sft, 0),
