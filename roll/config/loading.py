@@ -186,9 +186,13 @@ def _selects_config_group(override: Override, folder: Path) -> bool:
     return any(group.glob("*.yaml")) and isinstance(override.value(), str | list)
 
 
+def _is_among_shipped(file: Path) -> bool:
+    return file.parent.resolve() == SHIPPED_CONFIGS.resolve()
+
+
 def _file_in_earlier_release(file: Path) -> Path | None:
     """Returns the file to load for release df39102's values, or None if they can't differ."""
-    if file.parent.samefile(SHIPPED_CONFIGS) and (_EARLIER / file.name).exists():
+    if _is_among_shipped(file) and (_EARLIER / file.name).exists():
         return _EARLIER / file.name
     return file if b"defaults" in file.read_bytes() else None
 
@@ -200,7 +204,7 @@ def _compose(file: Path, group_choices: list[Override], *search_first: Path) -> 
     with ExitStack() as stack:
         folders = [*search_first, SHIPPED_CONFIGS]
         # Hydra reads only .yaml files, and searches the file's own folder before any other.
-        hides_others = bool(search_first) and file.parent.samefile(SHIPPED_CONFIGS)
+        hides_others = bool(search_first) and _is_among_shipped(file)
         if file.suffix != ".yaml" or hides_others:
             link = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"{file.name}.yaml")
             link.symlink_to(file)

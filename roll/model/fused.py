@@ -23,13 +23,17 @@ _PRODUCTS = {
 
 
 def use_fused_layers(model: nn.Module) -> None:
-    """Switches the layers in place. Their parameters and submodules stay as they are."""
+    """Switches the layers in place. Their parameters and submodules stay as they are.
+
+    The model can then be copied, but not pickled.
+    """
     for layer in model.modules():
-        name, activation = type(layer).__name__, type(getattr(layer, "act_fn", None)).__name__
+        original: Any = type(layer)
+        name, activation = original.__name__, type(getattr(layer, "act_fn", None)).__name__
         if name.removesuffix("RMSNorm") in FAMILIES:
-            layer.__class__ = _with_forward(type(layer), _normalise)
+            layer.__class__ = _with_forward(original, _normalise)
         elif name.removesuffix("MLP") in FAMILIES and activation in ("SiLU", "SiLUActivation"):
-            layer.__class__ = _with_forward(type(layer), _feed_forward)
+            layer.__class__ = _with_forward(original, _feed_forward)
 
 
 @cache

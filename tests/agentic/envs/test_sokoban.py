@@ -201,7 +201,7 @@ def test_own_symbols_moves_and_pattern(load):
         ({"boxes": 0}, "1 to 4"),
         ({"boxes": 5}, "1 to 4"),
         ({"depth": 0}, "at least 1"),
-        ({"view": "position"}, "grid or image"),
+        ({"view": "position"}, "grid, words or image"),
         ({"symbols": {"boxes": "X"}}, "Did you mean box"),
         ({"path": "no/such/file"}, "can't read"),
         ({"path": "/dev/null"}, "no levels"),
