@@ -1,4 +1,4 @@
-# SmolLM2 learns to cross the standard 4x4 FrozenLake, on a CPU, in about a minute.
+# SmolLM2 learns to cross the standard 4x4 FrozenLake, on a CPU, in a minute or two.
 exp_name: ppo
 seed: 0
 max_steps: 32
