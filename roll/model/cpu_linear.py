@@ -30,8 +30,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         output = _LinearFunction.apply(rows, weight, bias)
     elif len(rows) in _DECODING_ROWS:
         # oneDNN first rearranges its right matrix. With few rows that costs more than multiplying,
-        # so the weight goes on the left.
-        output = times_transposed(weight, rows).T.contiguous()
+        # so the weight goes on the left. A right matrix with gaps would get a very slow kernel.
+        output = times_transposed(weight, rows.contiguous()).T.contiguous()
         output = output if bias is None else output.add_(bias)
     else:
         output = times_transposed(rows, weight, bias)
