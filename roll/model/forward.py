@@ -46,11 +46,8 @@ def _tree_inputs(model: Any, pack: Pack) -> dict[str, Any]:
     padded = pad_tree(pack, BLOCK) if attention_kind(model) == "flex_attention" else pack
     recurrence, pack = _linear_attention_inputs(model, pack, padded.ids.size - pack.size), padded
     [tokens] = pack.tokens
-    # A blocking copy would wait until a GPU has finished the previous pack's backward pass.
-    depth, subtree_end = (
-        torch.as_tensor(each).to(model.device, non_blocking=True)
-        for each in (pack.depth, pack.subtree_end)
-    )
+    depth = torch.as_tensor(pack.depth, device=model.device)
+    subtree_end = torch.as_tensor(pack.subtree_end, device=model.device)
     positions = depth[None]
     if uses_mrope(model):
         offsets, grid = mrope_offsets(tokens), np.zeros((3, len(tokens)), dtype=np.int64)

@@ -30,14 +30,11 @@ def block_mask(depth: Tensor, subtree_end: Tensor, window: int | None) -> BlockM
 
     The number of tokens must be a multiple of BLOCK.
     """
-    depth, subtree_end = depth.int(), subtree_end.int()  # the kernel reads these for every pair
+    # Layers with and without a window use the same `sees`, so they share one compiled kernel.
     earliest = depth - window if window else torch.full_like(depth, -1)
 
-    def is_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < subtree_end[key])
-
-    def is_in_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return is_ancestor(batch, head, query, key) & (depth[key] > earliest[query])
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < subtree_end[key]) & (depth[key] > earliest[query])
 
     ends, depths, earliest_depths = (
         each.view(-1, BLOCK) for each in (subtree_end, depth, earliest)
@@ -55,7 +52,7 @@ def block_mask(depth: Tensor, subtree_end: Tensor, window: int | None) -> BlockM
         *_counts_and_indices(any_visible & ~all_visible),
         *_counts_and_indices(all_visible),
         BLOCK_SIZE=BLOCK,
-        mask_mod=is_in_window if window else is_ancestor,
+        mask_mod=sees,
     )
 
 

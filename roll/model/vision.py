@@ -63,7 +63,7 @@ def decoder_inputs(
     The row may hold only some of an image's tokens. `features` comes from `encode_pictures`.
     """
     if not model.images:
-        return _to_model_device(model, {"input_ids": torch.tensor([tokens])})
+        return {"input_ids": torch.tensor([tokens], device=model.device)}
     embeds = model.get_input_embeddings()(torch.tensor([plain_ids(tokens)], device=model.device))
     if not (image_tokens := [id for id in tokens if isinstance(id, ImageToken)]):
         return {"inputs_embeds": embeds}
@@ -108,8 +108,6 @@ def mrope_positions(offsets: np.ndarray) -> np.ndarray:
 def _to_model_device(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Moves the tensors to the model's device, and casts floating-point ones to its dtype."""
     return {
-        name: value.to(
-            model.device, model.dtype if value.is_floating_point() else None, non_blocking=True
-        )
+        name: value.to(model.device, model.dtype if value.is_floating_point() else None)
         for name, value in inputs.items()
     }

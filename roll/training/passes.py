@@ -73,7 +73,7 @@ class Passes:
             old = (current if is_first else fixed.old)[numbers]
             loss, terms = objective(microbatch, scores, old)
             self.engine.backward(loss, last=microbatch is microbatches[-1])
-            terms["tokens/computed"] = loss.new_full((), pack.size if pack.paths else 0)
+            terms["tokens/computed"] = loss.new_tensor(pack.size if pack.paths else 0)
             rows.append(torch.stack(list(terms.values())).detach())
         if self.own_loss:
             lacked_reference, error = self.own_loss.finish_minibatch()
