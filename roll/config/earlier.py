@@ -4,10 +4,9 @@ That concerns files in ROLL's format, and files that are or build on a shipped c
 """
 
 import logging
-from collections.abc import Iterator
-from typing import Any
 
 from roll.config.schema import Config
+from roll.utils.nested import flatten
 
 log = logging.getLogger(__name__)
 _SECTIONS = {"algo", "envs", "model", "rollout", "trainer"}  # where values have changed
@@ -22,7 +21,7 @@ def as_when_run_began(config: Config, saved: Config) -> Config:
     if not (earlier := config.origin.earlier):
         return config
     now, then, stored = (
-        dict(_leaves(each.model_dump(include=_SECTIONS))) for each in (config, earlier, saved)
+        dict(flatten(each.model_dump(include=_SECTIONS))) for each in (config, earlier, saved)
     )
     changed = [key for key in then | now if now.get(key) != then.get(key)]
     if not changed or any(stored.get(key) != then.get(key) for key in changed):
@@ -32,11 +31,3 @@ def as_when_run_began(config: Config, saved: Config) -> Config:
         "; ".join(f"{key} is {then.get(key)!r}, not {now.get(key)!r}" for key in changed),
     )
     return config.model_copy(update={name: getattr(earlier, name) for name in _SECTIONS})
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -1,7 +1,6 @@
 """Writes a run's config to its folder, and reads the config of a run that is already there."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -79,12 +78,3 @@ def public_config(config: Config) -> dict[str, Any]:
     """Returns the config as JSON values, with its secrets hidden."""
     values = config.model_dump(mode="json")
     return Redactor(values)(values)
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value in nested dicts, with its dotted key."""
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

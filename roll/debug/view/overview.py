@@ -10,7 +10,8 @@ from roll.debug.recorded_run import RecordedRun
 from roll.debug.view.curves import curves, non_finite_steps
 from roll.debug.view.index import DAMAGE, Json
 from roll.errors import ConfigError
-from roll.storage.run_dir import flatten, public_config
+from roll.storage.run_dir import public_config
+from roll.utils.nested import flatten
 
 
 def overview(runs: list[RecordedRun], metric: str = "") -> Json:

@@ -11,7 +11,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from roll.monitor.trackers.process import TrackedRun
-from roll.storage.run_dir import flatten
+from roll.utils.nested import flatten
 
 
 class MlflowTracker:
