@@ -7,13 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from roll.chat.template import join_contents
+from roll.envs.qa.image_cells import IMAGE_MARK, image_bytes, image_file, source_in_part
 from roll.errors import ConfigError
-from roll.rollout.agents.apis.common import (
-    function_tool,
-    join_parts,
-    picture_from_base64,
-    picture_from_url,
-)
+from roll.rollout.agents.apis.common import function_tool, join_parts, picture_from_base64
 from roll.rollout.agents.request import ApiError
 from roll.rollout.env_managers import as_chat_content
 from roll.types import Message, Picture, ToolCall, Tools
@@ -24,7 +20,6 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function"], "tool"),
 }
-_IMAGE_MARK = "<image>"  # in ShareGPT's text, the place of the row's next image
 
 
 class WrittenReply(NamedTuple):
@@ -46,7 +41,7 @@ class Conversation(NamedTuple):
 def read_conversation(row: Any, folder: Path) -> Conversation | None:
     """Returns the row's conversation, or None for an empty row. Raises ConfigError for a bad one.
 
-    The paths of images are relative to `folder`.
+    An image's relative path starts from `folder`, or else from the current folder.
     """
     if row is None or not any((row := _fields(row, "a row")).values()):
         return None
@@ -62,7 +57,7 @@ def read_conversation(row: Any, folder: Path) -> Conversation | None:
     if images and len(reader.unplaced_images) == len(images):
         reader.put_images_first(messages)
     if reader.unplaced_images:
-        raise ConfigError(f"the row has more images than its messages have places ({_IMAGE_MARK})")
+        raise ConfigError(f"the row has more images than its messages have places ({IMAGE_MARK})")
     while messages and not (isinstance(messages[-1], WrittenReply) and messages[-1].is_trained):
         messages.pop()
     if not messages:
@@ -153,8 +148,8 @@ class _MessageReader:
         if isinstance(content, str) and not self._has_image_column:
             return content
         if isinstance(content, str):
-            pieces = filter(None, re.split(f"({_IMAGE_MARK})", content))
-            content = [{"type": "image"} if piece == _IMAGE_MARK else piece for piece in pieces]
+            pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
+            content = [{"type": "image"} if piece == IMAGE_MARK else piece for piece in pieces]
         if not isinstance(content, list):
             raise ConfigError(f"the content must be text or a list of parts, not {_kind(content)}")
         joined = join_parts(map(self._part, content))
@@ -173,25 +168,15 @@ class _MessageReader:
                 )
             return part["text"]
         self.has_images = True
-        if source := next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None):
+        if source := source_in_part(part):
             return self._picture(source)
         if not self.unplaced_images:
             raise ConfigError("the messages have more places for images than the row has images")
         return self._picture(self.unplaced_images.pop(0))
 
     def _picture(self, source: Any) -> Picture:
-        if isinstance(source, dict):  # OpenAI's {"url": ...}, or an Image column of `datasets`
-            source = source.get("bytes") or source.get("url") or source.get("path")
-        if isinstance(source, str) and source.startswith(("data:", "http:", "https:")):
-            return picture_from_url(source)
-        if isinstance(source, str):
-            try:
-                source = (self._folder / Path(source).expanduser()).read_bytes()
-            except (OSError, ValueError, RuntimeError) as error:
-                raise ConfigError(f"an image can't be read: {error!s:.300}") from None
-        if not isinstance(source, bytes):
-            raise ConfigError(f"an image must be a path, a data URL or bytes, not {_kind(source)}")
-        return picture_from_base64(b64encode(source).decode())
+        data = image_bytes(image_file(source, self._folder))
+        return picture_from_base64(b64encode(data).decode())
 
 
 def _call(call: dict[str, Any]) -> ToolCall:

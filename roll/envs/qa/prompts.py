@@ -3,23 +3,21 @@
 A stored prompt keeps each image as a file's bytes or path. Images are decoded when a row is used.
 """
 
-import base64
 import re
 from collections.abc import Iterator
 from hashlib import blake2b
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
+from roll.envs.qa.image_cells import IMAGE_MARK, image_bytes, image_file, open_image, source_in_part
 from roll.errors import ConfigError
 from roll.utils.seeds import derive_seed
 
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ...}
 Prompt = str | list[dict[str, Any]]  # a question as text or as parts, or chat messages
 
-_IMAGE_MARK = "<image>"  # verl's placeholder in a message's text
 _NAMES_AN_IMAGE = re.compile(r"(?i)^data:image/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?)$")
 
 
@@ -59,7 +57,7 @@ def _messages(given: list[Any], images: list[Any], folder: Path) -> list[dict[st
     for gap, image in zip(gaps, images, strict=True):
         gap["image"] = image
     for part in _image_parts(messages):
-        part["image"] = _image_file(part["image"], folder)
+        part["image"] = image_file(part["image"], folder)
     return messages
 
 
@@ -84,46 +82,17 @@ def _parts(item: Any, has_images: bool) -> list[Part]:
     """Converts one item of a message's content. An image of None is a place for a row's image."""
     kind = item.get("type") if isinstance(item, dict) else None
     if kind in ("image", "image_url"):
-        sources = (item.get(key) for key in ("image", "image_url", "url", "path"))
-        return [{"type": "image", "image": next(filter(None, sources), None)}]
+        return [{"type": "image", "image": source_in_part(item)}]
     if not isinstance(text := item.get("text") if kind == "text" else item, str):
         raise ConfigError(f"a message may hold text and images, not {kind or type(item).__name__}")
-    pieces = re.split(f"({_IMAGE_MARK})", text) if has_images and text else [text]
+    pieces = re.split(f"({IMAGE_MARK})", text) if has_images and text else [text]
     return [
         {"type": "image", "image": None}
-        if has_images and piece == _IMAGE_MARK
+        if has_images and piece == IMAGE_MARK
         else {"type": "text", "text": piece}
         for piece in pieces
         if piece or not text
     ]
-
-
-def _image_file(source: Any, folder: Path) -> bytes | Path:
-    """Returns the bytes or the path of the image file that a cell gives, and checks its header."""
-    if isinstance(source, dict):  # as datasets, verl or OpenAI write an image
-        keys = ("bytes", "path", "image", "image_url", "url")
-        return _image_file(next(filter(None, map(source.get, keys)), None), folder)
-    if not isinstance(source, str | bytes):
-        raise ConfigError("an image must be a file's path, a file's bytes or a data: URL")
-    if isinstance(source, str) and re.match(r"https?://", source):
-        raise ConfigError(f"download the image {source[:200]}, and give its path instead")
-    file: bytes | Path
-    try:
-        if isinstance(source, bytes):
-            file = source
-        elif source.startswith("data:"):
-            file = base64.b64decode(source.partition(",")[2])
-        else:
-            path = Path(source.strip().removeprefix("file://")).expanduser()
-            file = (folder / path if (folder / path).exists() else path).absolute()
-        _open(file).close()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"an image can't be read: {error}") from None
-    return file
-
-
-def _open(file: bytes | Path) -> Image.Image:
-    return Image.open(BytesIO(file) if isinstance(file, bytes) else file)
 
 
 def _all_parts(prompt: Prompt) -> Iterator[Part]:
@@ -138,7 +107,7 @@ def _image_parts(prompt: Prompt) -> list[Part]:
 def decode_images(prompt: Prompt) -> None:
     """Replaces each image file in the prompt with a PIL image, in place."""
     for part in _image_parts(prompt):
-        with _open(part["image"]) as image:
+        with open_image(part["image"]) as image:
             part["image"] = ImageOps.exif_transpose(image)  # a photo may be stored on its side
 
 
@@ -155,6 +124,5 @@ def prompt_hash(prompt: Prompt) -> int:
     words = prompt_text(prompt).casefold().split()
     for part in [] if isinstance(prompt, str) else _image_parts(prompt):
         # Hash the image's bytes, not its path, or moving the data would change the held-out rows.
-        file = part["image"]
-        words.append(blake2b(file if isinstance(file, bytes) else file.read_bytes()).hexdigest())
+        words.append(blake2b(image_bytes(part["image"])).hexdigest())
     return derive_seed(*words)

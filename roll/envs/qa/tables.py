@@ -1,7 +1,6 @@
 """Reads the records of a file or a dataset one at a time, never holding the whole file."""
 
 import csv
-import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -10,17 +9,15 @@ from typing import Any, TextIO
 
 from roll.envs.qa.arrow_tables import ArrowTable, may_be_hub_name, open_dataset, open_parquet
 from roll.envs.qa.columns import Columns, Layout, column_key, find_layout
+from roll.envs.qa.text_files import JSON_SUFFIXES, json_rows, open_text
 from roll.errors import ConfigError
 
 # A location for error messages (such as "line 3"), the cells by column, and the columns' roles.
 Record = tuple[str, dict[str, Any], Layout]
 
-_JSON_CHUNK = 2**16  # characters
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _HEADER_SEARCH_LINES = 20
 _CSV_SUFFIXES = (".csv", ".tsv", ".txt")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_FILE_SUFFIXES = (*_CSV_SUFFIXES, *_JSON_SUFFIXES, ".parquet")
+_FILE_SUFFIXES = (*_CSV_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 # Numbers with a decimal comma (1,5), with a decimal point (1.5), and ambiguous numbers (1,500).
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+,\d+|[1-9]\d{0,2}((\.\d{3})+(,\d+)?|(\s\d{3})+,\d+))")
 _DECIMAL_POINT = re.compile(r"[-+]?(\d+\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d+)?)")
@@ -51,14 +48,8 @@ def read_records(
         with open_parquet(file) as table:
             yield from _arrow(table, columns)
     else:
-        try:
-            with file.open(encoding="utf-8-sig") as stream:
-                yield from (_separated if suffix in _CSV_SUFFIXES else _json)(stream, columns)
-        except UnicodeDecodeError:
-            with file.open("rb") as raw:
-                lines = enumerate(raw, 1)
-                line = next(n for n, data in lines if data.decode(errors="ignore").encode() != data)
-            raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+        with open_text(file) as stream:
+            yield from (_separated if suffix in _CSV_SUFFIXES else _json)(stream, columns)
 
 
 def plain_number(text: str) -> str:
@@ -67,7 +58,7 @@ def plain_number(text: str) -> str:
 
 
 def _json(stream: TextIO, columns: Columns) -> Iterator[Record]:
-    for where, record in _JsonReader(stream).items():
+    for where, record in json_rows(stream):
         if record in (None, {}):
             continue
         if not isinstance(record, dict):
@@ -76,75 +67,6 @@ def _json(stream: TextIO, columns: Columns) -> Iterator[Record]:
             yield where, record, find_layout(tuple(record), columns)
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
-
-
-class _JsonReader:
-    """Parses consecutive JSON values, so JSON Lines, an array and indented objects all work."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._decoder = stream, json.JSONDecoder()
-        self._text, self._position = "", 0  # a piece of the file, and how much of it is parsed
-        self._line, self._column = 1, 1  # of that position in the file
-
-    def items(self) -> Iterator[tuple[str, Any]]:
-        """Yields each value with its location. An array is yielded item by item."""
-        while self._peek():
-            if not self._take("["):
-                yield f"line {self._line}", self._value()
-                continue
-            first_line, number = self._line, 0
-            while not self._take("]"):
-                if number and not self._take(","):
-                    raise self._broken(first_line, "Expecting ',' or ']'")
-                number += 1
-                yield f"item {number}", self._value()
-
-    def _peek(self) -> str:
-        """Skips white space, and returns the next character, or "" at the end of the file."""
-        while not (found := _NOT_SPACE.search(self._text, self._position)):
-            if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def _take(self, character: str) -> bool:
-        if is_next := self._peek() == character:
-            self._advance(self._position + 1)
-        return is_next
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                if self._read_more():  # the value may go on in the next piece
-                    continue
-                first_line = self._line
-                self._advance(error.pos)
-                raise self._broken(first_line, error.msg) from None
-            self._advance(end)
-            return value
-
-    def _read_more(self) -> bool:
-        # Doubling the piece keeps the time linear in the length of a long value.
-        if more := self._stream.read(max(_JSON_CHUNK, len(self._text) - self._position)):
-            self._text, self._position = self._text[self._position :] + more, 0
-        return bool(more)
-
-    def _advance(self, position: int) -> None:
-        if newlines := self._text.count("\n", self._position, position):
-            self._line += newlines
-            self._column = position - self._text.rindex("\n", self._position, position)
-        else:
-            self._column += position - self._position
-        self._position = position
-
-    def _broken(self, first_line: int, cause: str) -> ConfigError:
-        return ConfigError(
-            f"the JSON that starts on line {first_line} is broken: "
-            f"{cause} (line {self._line}, column {self._column})"
-        )
 
 
 def _separated(stream: TextIO, columns: Columns) -> Iterator[Record]:

@@ -19,7 +19,7 @@ import roll
 from roll import ConfigError, make_env
 from roll.envs.calls import make_action
 from roll.envs.protocol import content_items, read_reset
-from roll.envs.qa import dataset, tables
+from roll.envs.qa import dataset, text_files
 from roll.errors import RewardError
 
 MINE = """
@@ -167,6 +167,7 @@ def test_a_bad_result_names_its_function(load, reply):
         (verl_row(prompt=[{"role": "user"}]), {}, "user message has no text"),
         (verl_row(prompt=CHAT[:1]), {}, "must end with a user message"),
         (SUM | {"image": "gone.png"}, {}, "line 1: an image can't be read.*gone.png"),
+        (SUM | {"image": "~no-such-user/a.png"}, {}, "line 1: an image can't be read"),
         (SUM | {"image": "data:image/png;base64,AAAA"}, {}, "an image can't be read"),
         (SUM | {"question": "<image><image>", "image": "a.png"}, {}, "2 images, and the row has 1"),
         (SUM, {"image_column": "photo"}, "no column photo.*image_column"),
@@ -243,15 +244,15 @@ def test_training_on_images_and_ignoring_them_without_vl_traj(load, train, tmp_p
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
 def test_json_is_the_same_in_pieces_of_any_size(load, monkeypatch, chunk):
-    monkeypatch.setattr(tables, "_JSON_CHUNK", chunk)
+    monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", chunk)
     rows = [{"question": f"é [{n}]," * n, "answer": n} for n in range(1, 9)]
     text = f"{json.dumps(rows[:4], indent=1)}\n[]\nnull\n{lines(rows[4:])}"
     env = load(text)
     assert [env.reset(seed)[0] for seed in range(8)] == [row["question"] for row in rows]
-    for broken in (text + ' {"a":\n  1 2}', json.dumps(rows).replace("}, {", "} {")):
+    for broken in (text + ' {"a":\n  1 2}', json.dumps(rows).replace(": 8}", ": 8 9}")):
         with pytest.raises(ConfigError, match="is broken") as error:
             load(broken)
-        column = 5 if broken.startswith(text) else broken.index("} {") + 3
+        column = 5 if broken.startswith(text) else broken.index("9}") + 1
         assert f"(line {broken.count(chr(10)) + 1}, column {column})" in str(error.value)
 
 

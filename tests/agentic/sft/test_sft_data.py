@@ -16,8 +16,8 @@ from tiny import make_config, make_tokenizer
 from toy_envs import Script
 
 import roll
+from roll.envs.qa import text_files
 from roll.errors import ConfigError
-from roll.sft import rows
 from roll.sft.dataset import SFTDataset
 
 TOOLS = [
@@ -86,7 +86,7 @@ def write(folder, *lines, name="data.jsonl"):
 
 
 def test_every_format_gives_the_same_tokens(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "_CHARACTERS_AT_ONCE", 7)  # so that rows span several reads
+    monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", 7)  # so that rows span several reads
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     expected = read(llama, write(tmp_path, OPENAI, OPENAI))
     assert trained_text(expected)[0].endswith('"é"}}\n</tool_call><|im_end|>Done<|im_end|>')
@@ -105,6 +105,11 @@ def test_every_format_gives_the_same_tokens(llama, tmp_path, monkeypatch):
 def test_a_json_array_that_is_cut_between_rows_is_refused(llama, tmp_path):
     with pytest.raises(ConfigError, match="ends before its closing"):
         read(llama, write(tmp_path, f"[{json.dumps(OPENAI)},", name="cut.json"))
+
+
+def test_a_bad_row_of_an_array_on_one_line_is_named_by_its_number(llama, tmp_path):
+    with pytest.raises(ConfigError, match="line 1, item 3: a row needs messages"):
+        read(llama, write(tmp_path, [OPENAI, OPENAI, {"text": "Hi"}], name="array.json"))
 
 
 def test_a_dataset_whose_content_is_text_in_one_row_and_parts_in_another(
