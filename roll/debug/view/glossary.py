@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-# By the metric's name without `episodes/`, its split and its env. A chart of several metrics is
-# listed under the chart's title.
+# A chart of several metrics is listed under the chart's title. The metrics of episodes are listed
+# without their prefixes: `episodes/`, the split and the env.
 _EPISODES = {
     "reward": "Mean total reward of the episodes that didn't fail.",
     "reward parts": "Mean of each named part of the reward. The parts add up to the reward.",
@@ -21,10 +21,14 @@ _EPISODES = {
     "replies_cut": "Share of replies that were cut off at the token limit.",
     "malformed_calls": "Share of replies with a tool call that couldn't be run.",
     "action_is_valid": "Share of replies that the env accepted as an action.",
+    "agent_raised": "Share of episodes that earned failure_reward because the agent raised.",
     "dropped_groups": "Number of groups left out of training because their rewards were equal.",
     "pass@K": "Estimated chance that this many episodes on a task include a success.",
-    "stderr": "Standard error of that mean, with each task as one observation.",
+    "MEAN_stderr": "Standard error of that mean, with each task as one observation.",
     "tasks_counted": "Number of tasks with an episode that didn't fail.",
+}
+# These are logged only under `episodes/`. Elsewhere, a metric of the same name is an env's own.
+_FOR_THE_DOCTOR = {
     "count": "Number of episodes in the batch.",
     "reward_min": "Lowest episode reward in the batch.",
     "reward_max": "Highest episode reward in the batch.",
@@ -88,7 +92,8 @@ def meaning(title: str, envs: Iterable[str]) -> str:
     if not (in_split := _SPLIT.fullmatch(title)):
         return _OTHERS.get(title) or _EPISODES.get(title, "")
     name = re.sub(r"pass@\d+", "pass@K", in_split[1])
-    name = re.sub(r"(reward|success|pass@K)_stderr$", "stderr", name)
+    name = re.sub(r"(reward|success|pass@K)_stderr$", "MEAN_stderr", name)
     name = re.sub(r"(overlong|context_full)_advantage_z$", "advantage_z", name)
     names = [name, *(name.removeprefix(f"{env}/") for env in envs)]
-    return next((_EPISODES[name] for name in names if name in _EPISODES), ENV_METRIC)
+    known = _EPISODES | _FOR_THE_DOCTOR if title.startswith("episodes/") else _EPISODES
+    return next((known[name] for name in names if name in known), ENV_METRIC)

@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
@@ -16,9 +16,11 @@ from roll.errors import ConfigError
 from roll.storage.episodes import batch_file
 from roll.types import Split
 
+T = TypeVar("T")
 Batch = tuple[Split, int]
 Json = dict[str, Any]
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)  # what parsing a damaged line raises
+_FAILED = ("error", "timeout")  # the ends of a failed episode
 KIND = ("split", "env", "end", "success")  # the fields by which episodes are counted
 kind_of, task_of = attrgetter(*KIND), attrgetter("split", "env", "seed")
 batch_of, group_of = attrgetter("split", "step"), attrgetter("split", "step", "group")
@@ -85,7 +87,7 @@ class Index:
                 yield row, data[row.start - start : row.start - start + row.size]
 
     def _catalog(self, tasks: dict[tuple[str, str, int], str]) -> Json:
-        """Returns the counts of all episodes and tasks, which a page with a sample needs too."""
+        """Returns the counts of all episodes and tasks, including those that a sample omits."""
         seeds = defaultdict(list)
         for (split, env, seed), solved in tasks.items():
             seeds[split, env, solved].append(str(seed))
@@ -103,10 +105,11 @@ class Index:
         }
 
 
-def grouped(rows: Iterable[Row], key: Any) -> dict[Any, list[Row]]:
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    """Returns the items by their key. Keys and items keep their order."""
     groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
@@ -128,8 +131,7 @@ def _scan(data: bytes, batch: Batch) -> tuple[list[Row], int]:
             refill = last if (last := id.rpartition("-")[2]).startswith("r") else ""
             group = groups.setdefault((env, head["group"], refill), len(groups))
             reward, score = float(head["reward"]), head["metrics"].get("success")
-            is_failed = end in ("error", "timeout")
-            success = "" if score is None or is_failed else "yes" if score >= 1 else "no"
+            success = "" if score is None or end in _FAILED else "yes" if score >= 1 else "no"
             size = stop - start
             rows.append(Row(id, split, step, env, seed, group, end, reward, success, start, size))
         except DAMAGE:
@@ -150,13 +152,13 @@ def _head(data: bytes, start: int, stop: int) -> Json:
 def _classify_tasks(rows: list[Row]) -> dict[tuple[str, str, int], str]:
     """Sets each row's `solved`, and returns it by task. Failed episodes don't count for a task.
 
-    As in the metrics, an episode without `success` has none, if its env ever reports `success`.
+    As in the metrics, once an env reports `success`, its episodes without one count as unsolved.
     """
     envs_with_success = {row.env for row in rows if row.success}
     tasks = {}
     for task, own in grouped(rows, task_of).items():
         if task[1] in envs_with_success:
-            seen = {row.success == "yes" for row in own if row.end not in ("error", "timeout")}
+            seen = {row.success == "yes" for row in own if row.end not in _FAILED}
             if seen:
                 tasks[task] = "sometimes" if len(seen) > 1 else "always" if any(seen) else "never"
             for row in own:

@@ -2,7 +2,7 @@
 
 const POLL_MS = 1000;
 let runs = [];
-let stamp; // under --follow, changes whenever a run has written more
+let latestStamp; // under --follow, changes whenever a run has written more
 
 const chosenRun = () => (runs[Number(state.run)] ? Number(state.run) : 0);
 
@@ -81,7 +81,9 @@ async function ifChanged(name, inputs, make) {
   return remembered.get(name).value;
 }
 
-async function drawOnce() {
+// `stamp` is fixed for the whole drawing. If a poll changed it midway, old data would be remembered
+// under the new stamp, and never be replaced.
+async function drawOnce(stamp) {
   const { metric, open, episode, group, ...filters } = state;
   const overview = await ifChanged("overview", [metric, stamp], () => ask("overview", { metric }));
   runs = overview.runs;
@@ -115,7 +117,7 @@ async function draw() {
   while (isOutdated) {
     isOutdated = false;
     const focused = document.activeElement;
-    await drawOnce().then(() => fill(byId("status")), showError);
+    await drawOnce(latestStamp).then(() => fill(byId("status")), showError);
     if (document.activeElement === document.body && focused.dataset.key) {
       const controls = [...document.querySelectorAll("[data-key]")];
       const successor = controls.find((node) => node.dataset.key === focused.dataset.key);
@@ -133,8 +135,8 @@ function showError(error) {
 async function poll() {
   try {
     const now = (await ask("stamp")).stamp;
-    if (now !== stamp || byId("status").hasChildNodes()) {
-      stamp = now;
+    if (now !== latestStamp || byId("status").hasChildNodes()) {
+      latestStamp = now;
       await draw();
     }
   } catch (error) {

@@ -11,7 +11,8 @@ from roll.debug.view.index import Row, group_of, grouped, kind_of, task_of
 
 T = TypeVar("T")
 _RARE = 0.05  # a kind of episode is rare below this share of its env's episodes in that split
-# The most of the budget that rare episodes, their groups and evaluation tasks get at first.
+# The largest shares of the budget for rare episodes, the rest of their groups, and evaluation
+# tasks. Training groups fill what remains, and more evaluation tasks after them.
 _RARE_SHARE, _RARE_GROUPS_SHARE, _EVAL_SHARE = 0.25, 0.2, 0.3
 
 
@@ -27,7 +28,7 @@ class _Budget:
         return max(len(rows) / self._episodes, sum(row.size for row in rows) / self._size)
 
     def take(self, units: Iterable[list[Row]], share: float = 1) -> None:
-        """Adds whole units in order, until they have used `share` of the budget or none is left."""
+        """Adds units (such as groups) whole and in order, using at most `share` of the budget."""
         left = min(share, 1 - self.share(self.chosen))
         if left <= 0:
             return
@@ -43,9 +44,9 @@ class _Budget:
 def choose(rows: list[Row], episodes: float, size: float) -> list[Row]:
     """Returns rows up to a budget of `episodes` episodes and `size` bytes, by priority.
 
-    Some are included even beyond the budget: a group of each kind (see index.KIND), the groups
-    with each env's extreme rewards, a group of the first and of the last training step, and one
-    evaluation task of each env.
+    These rows are included even beyond the budget: a group of each kind (see index.KIND), the
+    groups with each env's extreme rewards, a group of the first and of the last training step, and
+    one evaluation task of each env.
     """
     budget = _Budget(episodes, size)
     if budget.share(rows) <= 1:
@@ -100,9 +101,7 @@ def _alternate_tasks(rows: list[Row]) -> list[list[Row]]:
 
 def _spread_over_steps(groups: list[list[Row]]) -> list[list[Row]]:
     """Returns the groups in an order such that any prefix covers the run's steps evenly."""
-    by_step: dict[int, list[list[Row]]] = {}
-    for group in groups:
-        by_step.setdefault(group[0].step, []).append(group)
+    by_step = grouped(groups, lambda group: group[0].step)
     batches, rng = [*by_step.values()], random.Random(0)
     for batch in batches:
         rng.shuffle(batch)

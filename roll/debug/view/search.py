@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping
 from operator import attrgetter
 
-from roll.debug.view.index import Batch, Index, Row, shown_reward
+from roll.debug.view.index import Batch, Index, Row, batch_of, shown_reward
 
 _FILTERS = ("split", "step", "env", "end", "success", "solved", "seed")
 _ORDERS = {"latest": ("step", True), "highest": ("reward", True), "lowest": ("reward", False)}
 _ID = re.compile(r"(train|eval)-\d+-")
+_ESCAPE_STARTS = (rb"\\", rb"\\u", rb"\\u.", rb"\\u..", rb"\\u...")  # of \n or \u2019, as patterns
 
 
 class Search:
@@ -44,7 +45,7 @@ class Search:
         if phrase != self._phrase:
             self._phrase, self._found = phrase, {}
         found: set[Row] = set()
-        for batch in {(row.split, row.step) for row in rows}:
+        for batch in set(map(batch_of, rows)):
             own = self._index.batches[batch]
             if batch not in self._found or self._found[batch][0] is not own:
                 self._found[batch] = own, _matches(self._index.read(batch), own, phrase)
@@ -57,8 +58,11 @@ def _matches(data: bytes, rows: list[Row], phrase: str) -> set[Row]:
     data, needle = data.lower(), json.dumps(phrase)[1:-1].lower().encode()
     if needle not in data:
         return set()
+    # A match must not start inside an escape, or "nan" would be found in "\nAnswer". The needle
+    # comes before these checks, because a pattern that starts with plain text is much faster.
+    checks = b"".join(rb"(?<![^\\]%b.{%d})" % (start, len(needle)) for start in _ESCAPE_STARTS)
     # The byte after the next quote tells a value from a key, and from a number such as a token id.
-    pattern = re.compile(re.escape(needle) + rb'[^"\\]*+(?:\\.[^"\\]*+)*+"(.)')
+    pattern = re.compile(re.escape(needle) + checks + rb'[^"\\]*+(?:\\.[^"\\]*+)*+"(.)')
     return {
         row
         for row in rows

@@ -1,12 +1,14 @@
 // Keeps what the user has chosen in the address after "#", so that Back, a reload and a link work.
 
 const FILTERS = ["q", "split", "step", "env", "end", "success", "solved", "seed", "least", "most"];
-const readAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const withoutEmpty = (entries) => [...entries].filter(([, value]) => value !== "");
+const readAddress = () =>
+  Object.fromEntries(withoutEmpty(new URLSearchParams(location.hash.slice(1))));
 let state = readAddress(); // each value is a string, and an empty value is left out
 
 // Changes the state and draws the page. With `replace`, Back skips the state before.
 function go(changes, replace = false) {
-  const entries = Object.entries({ ...state, ...changes }).filter(([, value]) => value !== "");
+  const entries = withoutEmpty(Object.entries({ ...state, ...changes }));
   const hash = `#${new URLSearchParams(entries)}`;
   if (replace) history.replaceState(null, "", hash);
   else if (hash !== (location.hash || "#")) history.pushState(null, "", hash);

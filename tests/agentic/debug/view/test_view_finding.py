@@ -1,12 +1,14 @@
 """Finding episodes in `roll view`: search, filters, links, tasks, and what a sample keeps."""
 
+import tracemalloc
 from itertools import pairwise
 
 import pytest
 from viewing import drawn, edit, in_both_modes, listed, pick, recorded, served, texts, write
 
 import roll
-from roll.debug.view.index import Row
+from roll.debug.recorded_run import RecordedRun
+from roll.debug.view.index import Index, Row
 from roll.debug.view.sample import choose
 
 ERRORS = [f"train-{step}-toy-7-1" for step in (3, 9, 17, 22, 28)]
@@ -74,6 +76,9 @@ def test_reload_a_link_and_back_give_the_same_view(show, trained):
     page.goto(link.partition("#")[0] + "#step=77&run=5&start=99&episode=gone")
     assert "The episode gone" in texts(page, "#conversations")[0]
     assert page.input_value("#step") == "77" and not listed(page)
+    page.goto(link.partition("#")[0] + "#episode=")
+    page.reload()
+    assert snapshot(page) == start
 
 
 @in_both_modes
@@ -85,7 +90,7 @@ def test_search(show, run):
         if episode["id"] == said:
             episode["turns"][0]["action"] = 'It is "Café 4242".\n'
         if episode["id"] == seen:
-            episode["final_observation"] = "No such café."
+            episode["final_observation"] = "No such café.\nAnswer: it\u2019s \\boxed"
         for turn in episode["turns"]:
             turn["logprobs"][0] = -0.4242
 
@@ -96,6 +101,11 @@ def test_search(show, run):
         "CAFé": [seen, said],
         'is "café': [said],
         "4242": [said],  # and not the log-probs
+        "nanswer": [],  # the file has \nAnswer
+        "2019s": [],  # and \u2019s
+        "answer: it\u2019s": [seen],
+        "boxed": [seen],
+        "\\boxed": [seen],
         "logprobs": [],  # a key of the file
         "ValueError: boom": [e["id"] for e in episodes if e["end"] == "error"],
     }.items():
@@ -161,6 +171,26 @@ def test_every_episode_is_reachable_when_served(show, large):
     assert not page.inner_text("#notices") and "of 3,300" in page.inner_text("#pages")
     page.select_option("#step", "18")
     assert listed(page) == [e["id"] for e in recorded(large) if e["step"] == 18]
+
+
+def test_the_index_is_small_and_parses_no_turn_and_no_file_twice(large, monkeypatch):
+    """What lets 500,000 episodes open in 10 s and 1 GB, which benchmarks/viewer.py measures."""
+    for file in (large / "episodes").iterdir():
+        file.write_bytes(file.read_bytes().replace(b'"turns": [', b'"turns": [not JSON'))
+    index = Index(RecordedRun(str(large)))
+    tracemalloc.start()
+    try:
+        index.refresh()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(index.rows) == 3300 and peak / 3300 * 500_000 < 0.5e9
+
+    reads, read = [], index.read
+    monkeypatch.setattr(index, "read", lambda batch: reads.append(batch) or read(batch))
+    (large / "episodes/train-000031.jsonl").write_bytes(read(("train", 30)))
+    index.refresh()
+    assert (reads, len(index.rows)) == ([("train", 31)], 3380)
 
 
 def row(split, step, group, size=250):

@@ -43,6 +43,28 @@ def test_the_page_follows_new_steps_and_a_resume(show, run, tmp_path):
     assert listed(page) == before and "other" in texts(page, "#env option")
 
 
+@served
+def test_an_answer_that_a_poll_overtakes_is_replaced(show, run):
+    page = show(run)
+    page.evaluate("""() => {
+        const fetchNow = fetch;
+        window.fetch = async (url) => {
+            const response = await fetchNow(url);
+            if (url.startsWith("/list") && !window.release) {
+                await new Promise((resolve) => (window.release = resolve));
+            }
+            return response;
+        };
+    }""")
+    page.select_option("#split", "train")
+    page.wait_for_function("() => Boolean(window.release)")
+    before = page.evaluate("latestStamp")
+    (run / "episodes/train-000001.jsonl").unlink()
+    page.wait_for_function("before => latestStamp !== before", arg=before)
+    page.evaluate("release()")
+    assert listed(page) == [e["id"] for e in recorded(run) if e["id"].startswith("train")]
+
+
 def test_the_command_serves_only_loopback_and_its_own_host(trained):
     command = [sys.executable, "-m", "roll", "view", trained, "--follow"]
     with subprocess.Popen(

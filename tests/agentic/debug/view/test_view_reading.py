@@ -232,3 +232,11 @@ def test_each_chart_says_what_it_means(show, trained):
     manual = (Path(roll.__file__).parents[1] / "docs/runs.md").read_text()
     documented = re.findall(r"`((?:policy|critic|tokens|time|queue|train)/[a-z_/]+)`", manual)
     assert [name for name in documented if meaning(name, []) in ("", ENV_METRIC)] == []
+
+
+def test_an_envs_metric_is_not_explained_as_the_doctors_of_the_same_name():
+    titles = ["train/count", "train/toy/count", "eval/toy/stderr"]
+    assert [meaning(title, ["toy"]) for title in titles] == [ENV_METRIC] * 3
+    assert meaning("episodes/train/toy/count", ["toy"]) == "Number of episodes in the batch."
+    assert meaning("eval/toy/pass@4_stderr", ["toy"]).startswith("Standard error")
+    assert "failure_reward" in meaning("train/toy/agent_raised", ["toy"])
