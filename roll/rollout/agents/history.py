@@ -20,7 +20,7 @@ class SampledReply:
     """Records a reply that the policy sampled for an agent, with the request that led to it."""
 
     request: ChatRequest
-    conversation: Conversation  # what the reply answered. It ends with `hidden`
+    conversation: Conversation  # the messages of the reply's prompt, ending with `hidden`
     # The earlier tries at this request, each a reply with a malformed call and then its errors.
     # The agent never sees them, so they are put back whenever the agent sends this reply.
     hidden: Conversation
@@ -54,7 +54,8 @@ class History:
         """Returns the reply with this message's text and calls, or None if there is none.
 
         Several replies may match, with different reasoning or different ids for the same text.
-        Whatever else the client kept decides between them, and then the latest is used.
+        The call ids, the reasoning and the preceding messages decide between them, in that order.
+        In a tie, the latest reply wins.
         """
         if message.role != "assistant":
             return None
@@ -79,10 +80,11 @@ class History:
 
 
 def _is_older(message: AgentMessage, before: list[AgentMessage], asked: list[AgentMessage]) -> bool:
-    """Returns whether the request `asked` already held `message` there, as it does an example.
+    """Returns whether `message`, which follows `before`, was already in the request `asked`.
 
-    Such a message can't be the reply to `asked`. The exception is a sliding window, which moves
-    the end of `asked` and its reply to where an equal reply stood.
+    A few-shot example is such a message. It can't be the reply to `asked`, even if its text is the
+    same. The exception is an agent that drops its oldest messages (a sliding window): the real
+    reply may then move to the index at which `asked` had an equal, earlier reply.
     """
     index = len(before)
     has_slid = asked[-1] == before[-1] and asked[:index] != before

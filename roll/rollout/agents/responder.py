@@ -103,6 +103,7 @@ class Responder:
         return replace(request, messages=[AgentMessage("system", text), *messages])
 
     def _prepare(self, request: ChatRequest, seen: Conversation, hidden: Conversation) -> _Attempt:
+        """Renders the prompt for `seen + hidden`. A chat server takes messages, and needs none."""
         renderer, conversation = self._runner.renderer, seen + hidden
         if not isinstance(renderer, Renderer):
             return _Attempt(conversation, hidden, ())

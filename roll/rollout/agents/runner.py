@@ -38,7 +38,8 @@ class AgentRunner(EpisodeRunner):
         except Exception as error:
             if self._responder.refusal in ("error", "timeout"):  # the chat server failed
                 return self._responder.refusal
-            # Each framework raises its own exception for a refusal, so all but an outage count.
+            # Frameworks raise their own exceptions when the endpoint refuses a request. After a
+            # refusal, any exception but an outage is therefore taken to be caused by the refusal.
             is_refusal = self._responder.refusal and not has_outage_beside_refusal(error)
             if not (is_refusal or self._blame_model(error)):
                 raise

@@ -13,6 +13,8 @@ from roll.rollout.agents.runner import AgentRunner
 
 
 class VerifiersRunner(AgentRunner):
+    """Uses a verifiers env server, which the env's episodes share, as the agent."""
+
     async def _run_agent(self) -> Any:
         settings = self.env_config
         self._server = shared_server(
@@ -23,12 +25,13 @@ class VerifiersRunner(AgentRunner):
         try:
             return await super()._run_agent()
         except EnvTimeout:
-            # The deadline ends this wait at once if the run is stopping.
+            # This deadline has no time limit. It only interrupts the wait if the run is stopping.
             async with env_deadline(None, "the episode"):
                 await self._server.close_if_hung(settings.timeout)
             raise
         except EnvFailed:
-            # verifiers scores an episode that meets a limit, so the limit is not what failed.
+            # verifiers still scores an episode whose request was refused for a limit. The failure
+            # therefore has another cause, and must not earn `failure_reward` as a refusal does.
             if self._responder.refusal in ("max_turns", "max_context"):
                 self._responder.refusal = None
             raise
