@@ -4,6 +4,8 @@ By default torch multiplies float32 matrices with MKL, which is slow for inputs 
 doesn't use AVX-512 on AMD CPUs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_avai
 # On Intel CPUs MKL is faster in the backward pass, since MKL needn't copy a transposed matrix.
 INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 _DECODING_ROWS = range(8, 33)
+_PACKED_ROWS = 16  # the number of input rows for which oneDNN chooses a packed layout
 
 
 class Linear(nn.Linear):
@@ -21,12 +24,30 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+@contextmanager
+def packed_weights(model: nn.Module) -> Iterator[None]:
+    """Keeps a copy of each `Linear` weight in oneDNN's own layout, which speeds up decoding.
+
+    Inside this context the weights must not change, and must not need gradients.
+    """
+    weights: list[Any] = [layer.weight for layer in model.modules() if isinstance(layer, Linear)]
+    try:
+        for weight in weights:
+            weight.packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_ROWS)
+        yield
+    finally:
+        for weight in weights:
+            weight.packed = None
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Does what `torch.nn.functional.linear` does, through oneDNN."""
     if not input.numel():
         return nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1])
-    if torch.is_grad_enabled():
+    if (packed := getattr(weight, "packed", None)) is not None:
+        output = times_transposed(rows, packed, bias)
+    elif torch.is_grad_enabled():
         output = _LinearFunction.apply(rows, weight, bias)
     elif len(rows) in _DECODING_ROWS:
         # oneDNN first rearranges its right matrix. With few rows that costs more than multiplying,

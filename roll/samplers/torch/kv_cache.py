@@ -130,7 +130,7 @@ class TreeCache:
         )
         plan = AttentionPlan(
             slots=as_index(slots, device),
-            blocks=make_blocks(segments, set(self._windows), device),
+            blocks=make_blocks(segments, set(self._windows), device, self._model.dtype),
             windows=self._windows,
             store=self._store,
             capacity=self.capacity,

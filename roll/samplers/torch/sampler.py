@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from roll.config.schema import Config
 from roll.errors import ConfigError, RunError
+from roll.model.cpu_linear import packed_weights
 from roll.model.forward import logit_chunk_rows, next_token_logprobs
 from roll.model.loading import aligned, load_model, set_up_torch
 from roll.model.tokenizer import StopChecker
@@ -21,6 +23,9 @@ from roll.utils.deadlines import report_progress
 from roll.utils.result_queue import POLL_SECONDS
 from roll.weight_sync.messages import Message
 from roll.weight_sync.receiver import WeightReceiver
+
+# Packing the weights takes as long as it saves in about ten steps, so short replies do without.
+STEPS_BEFORE_PACKING = 6
 
 
 class _Draft:
@@ -79,9 +84,12 @@ class TorchSampler:
             # The oldest requests go first, so that they stay in the cache until they are done.
             drafts = next(self._batches_that_fit(drafts))
         until = time.monotonic() + POLL_SECONDS
-        for has_finished_one in self._decode(drafts, version):
-            if count is None and (has_finished_one or time.monotonic() > until):
-                break
+        with ExitStack() as stack:
+            for step, has_finished_one in enumerate(self._decode(drafts, version), 1):
+                if count is None and (has_finished_one or time.monotonic() > until):
+                    break
+                if count is not None and step == STEPS_BEFORE_PACKING:
+                    stack.enter_context(packed_weights(self._model))
         done = {key: draft for key, draft in self._drafts.items() if draft.is_done}
         self._drafts = {key: draft for key, draft in self._drafts.items() if key not in done}
         return {
@@ -158,6 +166,7 @@ class TorchSampler:
             batch.append(draft)
         yield batch
 
+    @torch.no_grad()
     def _add_token(self, drafts: list[_Draft]) -> None:
         """Samples a token for each draft, computing each distinct distribution only once."""
         by_context: dict[tuple[Context, float], list[_Draft]] = {}

@@ -1,8 +1,9 @@
 """Computes attention of new tokens over the KV cache, as a transformers attention implementation.
 
 The model runs on the new tokens of all contexts as one unpadded row. Only attention needs to know
-which context a token belongs to. It works in blocks of queries that share most of their keys. On a
-GPU, where each call costs more than its arithmetic, decoding works in padded batches instead.
+which context a token belongs to. It works in blocks of queries that share most of their keys.
+Decoding works in padded batches instead: a GPU copies each context's keys, and a CPU uses
+`sparse_attention`.
 """
 
 from bisect import bisect_left
@@ -16,13 +17,18 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from roll.model.sdpa import attend
+from roll.samplers.torch.sparse_attention import SparseAttention
 from roll.types import Ids
 
 NAME = "roll_tree"  # the name of this attention implementation in transformers
 # An extra block costs about as much as this many masked query-key pairs.
 _BLOCK_OVERHEAD = {"cpu": 2048, "cuda": 2**20}
-# The most keys, with padding, that one batch of decoding contexts copies. 0 makes no batches.
-BATCH_KEYS = {"cpu": 0, "cuda": 2**18}
+# The most keys, with padding, in one batch of decoding contexts.
+BATCH_KEYS = {"cpu": 2**16, "cuda": 2**18}
+# On these devices a call costs more than its arithmetic, so decoding always works in batches.
+ALWAYS_BATCHES = {"cuda"}
+# If a batch would read the average cached key more often than this, blocks are faster on a CPU.
+MOST_READS = 16
 
 
 class Segment(NamedTuple):
@@ -38,6 +44,7 @@ class Block(NamedTuple):
     queries: slice  # positions in the row of new tokens
     keys: dict[int | None, Tensor]  # by sliding window size: [rows, keys] cache slots
     masks: dict[int | None, Tensor]  # by sliding window size: [rows, 1, queries, keys]
+    sparse: dict[int | None, SparseAttention]  # by sliding window size, for decoding on a CPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,18 +66,20 @@ def as_index(slots: np.ndarray, device: torch.device) -> Tensor | slice:
 
 
 def make_blocks(
-    segments: list[Segment], windows: set[int | None], device: torch.device
+    segments: list[Segment], windows: set[int | None], device: torch.device, dtype: torch.dtype
 ) -> list[Block]:
     """Groups the segments into attention blocks, each with keys and a mask for every window."""
     groups: Iterable[tuple[list[Segment], np.ndarray | None]]
-    if BATCH_KEYS[device.type] and all(len(segment.tokens) == 1 for segment in segments):
+    is_decoding = all(len(segment.tokens) == 1 for segment in segments)
+    is_sparse = is_decoding and _suits_sparse_attention(segments, device, dtype)
+    if is_sparse or (is_decoding and device.type in ALWAYS_BATCHES):
         groups = ((batch, None) for batch in _batch_segments(segments, BATCH_KEYS[device.type]))
     else:
         groups = _group_segments(segments, _BLOCK_OVERHEAD[device.type])
     blocks, start = [], 0
     for members, keys in groups:
         stop = start + sum(len(segment.tokens) for segment in members)
-        blocks.append(block := Block(slice(start, stop), {}, {}))
+        blocks.append(block := Block(slice(start, stop), {}, {}, {}))
         for window in windows:
             if keys is None:
                 own_keys, mask = _padded_keys_and_mask(members, window)
@@ -78,8 +87,20 @@ def make_blocks(
                 own_keys, mask = (each[None] for each in _keys_and_mask(members, keys, window))
             block.keys[window] = torch.as_tensor(own_keys, device=device)
             block.masks[window] = torch.as_tensor(mask[:, None], device=device)
+            if is_sparse:
+                block.sparse[window] = SparseAttention(block.keys[window], block.masks[window])
         start = stop
     return blocks
+
+
+def _suits_sparse_attention(
+    segments: list[Segment], device: torch.device, dtype: torch.dtype
+) -> bool:
+    if device.type != "cpu" or dtype != torch.float32:
+        return False
+    paths = [segment.path for segment in segments]
+    distinct_keys = np.count_nonzero(np.bincount(np.concatenate(paths)))
+    return bool(len(paths) * max(map(len, paths)) <= MOST_READS * distinct_keys)
 
 
 def _batch_segments(segments: list[Segment], limit: int) -> Iterator[list[Segment]]:
@@ -187,6 +208,10 @@ def _attend(
     keys[plan.slots], values[plan.slots] = key[0].transpose(0, 1), value[0].transpose(0, 1)
     window, outputs = plan.windows[layer], []
     for block in plan.blocks:
+        if sparse := block.sparse.get(window):
+            queries = query[0, :, block.queries].transpose(0, 1)
+            outputs.append(sparse(queries, keys, values, settings))
+            continue
         slots = block.keys[window]
         own_keys, own_values = (
             each.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)

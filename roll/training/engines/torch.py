@@ -53,10 +53,7 @@ class TorchEngine(UnshardedMasters):
 
     def discard_gradient(self) -> float:
         norm = float(torch.nn.utils.clip_grad_norm_(self._masters, self._config.max_grad_norm))
-        self.optimizer.zero_grad(set_to_none=self._device.type != "cpu")
-        for master in self._masters:
-            if not self.optimizer.state.get(master):  # Adam would count a step for a zero gradient
-                master.grad = None
+        self.optimizer.zero_grad()
         return norm
 
     @torch.no_grad()
@@ -67,8 +64,7 @@ class TorchEngine(UnshardedMasters):
             self.optimizer.step()
             for parameter, master in self._float32_copies.items():
                 parameter.copy_(master)
-        # On a CPU gradients are zeroed, not freed: allocating them in each step is 10% slower.
-        self.optimizer.zero_grad(set_to_none=self._device.type != "cpu")
+        self.optimizer.zero_grad()
         return norm
 
     def gathered(self, parameters: list[Any]) -> AbstractContextManager[Any]:
@@ -77,12 +73,6 @@ class TorchEngine(UnshardedMasters):
     @property
     def masters(self) -> Masters:
         return self
-
-    def create_moments(self, steps: dict[Tensor, float]) -> None:
-        super().create_moments(steps)
-        # On a CPU `step` leaves a zero gradient, not None, and a resumed run must match that.
-        for parameter in steps if self._device.type == "cpu" else []:
-            self._master_of[parameter].grad = torch.zeros_like(self._master_of[parameter])
 
     def offload(self) -> None:
         move_optimizer_state(self.optimizer, self._float32_copies.values(), torch.device("cpu"))

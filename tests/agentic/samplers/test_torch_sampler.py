@@ -79,10 +79,13 @@ def test_logprobs_match_a_plain_pass_across_turns(model_of, family, cache_gb):
         assert reply.logprobs == approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("batch_keys", [50, 10**6])
+@pytest.mark.parametrize("way", ["blocks", "as on a GPU", "small batches"])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
-def test_decoding_in_padded_batches_as_on_a_gpu(model_of, family, batch_keys, monkeypatch):
-    monkeypatch.setitem(tree_attention.BATCH_KEYS, "cpu", batch_keys)
+def test_the_other_ways_to_attend_while_decoding(model_of, family, way, monkeypatch):
+    """By default these contexts would get sparse attention, in one batch."""
+    monkeypatch.setattr(tree_attention, "MOST_READS", 100 if way == "small batches" else 0)
+    monkeypatch.setattr(tree_attention, "ALWAYS_BATCHES", {"cpu"} if "GPU" in way else set())
+    monkeypatch.setitem(tree_attention.BATCH_KEYS, "cpu", 50 if way == "small batches" else 200)
     model = load(model_of(family))
     for asked, reply in converse(make_sampler(model_of(family))):
         expected = plain_logprobs(model, asked.prompt, reply.ids, 0.7)
