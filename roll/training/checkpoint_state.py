@@ -39,9 +39,10 @@ class StateFile:
 
     def encode(self) -> bytes:
         """Returns the file's content, and frees the tensors."""
-        self.copy()
-        tensors, self.tensors = self.tensors, {}
-        return save(tensors)
+        with self._lock:  # so `copy`, and with it the optimiser's step, waits for this one file
+            tensors, self.tensors, self.is_copied = self.tensors, {}, True
+            # Parameters may share Adam's step count, and safetensors refuses shared tensors.
+            return save({key: t.to("cpu", copy=not t.ndim) for key, t in tensors.items()})
 
 
 class CheckpointState:

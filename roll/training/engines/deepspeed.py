@@ -17,6 +17,7 @@ from roll.errors import ConfigError
 from roll.training.engines.base import (
     Masters,
     UnshardedMasters,
+    clip_gradients,
     make_optimizer,
     move_optimizer_state,
     set_learning_rates,
@@ -131,8 +132,7 @@ class DeepSpeedEngine:
             self._engine.step()
             skipped = not self._engine.was_step_applied()
             return math.nan if skipped else float(self._engine.get_global_grad_norm())
-        parameters = self._engine.module.parameters()
-        norm = float(torch.nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm))
+        norm = clip_gradients([*self._engine.module.parameters()], self._config.max_grad_norm)
         if math.isfinite(norm):
             self._engine.step()
         self._engine.zero_grad()

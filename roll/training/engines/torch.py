@@ -12,6 +12,7 @@ from roll.config.schema import TrainerConfig
 from roll.training.engines.base import (
     Masters,
     UnshardedMasters,
+    clip_gradients,
     make_optimizer,
     move_optimizer_state,
     set_learning_rates,
@@ -52,13 +53,13 @@ class TorchEngine(UnshardedMasters):
         )
 
     def discard_gradient(self) -> float:
-        norm = float(torch.nn.utils.clip_grad_norm_(self._masters, self._config.max_grad_norm))
+        norm = clip_gradients(self._masters, self._config.max_grad_norm)
         self.optimizer.zero_grad()
         return norm
 
     @torch.no_grad()
     def step(self, lr_factor: float) -> float:
-        norm = float(torch.nn.utils.clip_grad_norm_(self._masters, self._config.max_grad_norm))
+        norm = clip_gradients(self._masters, self._config.max_grad_norm)
         if math.isfinite(norm):
             set_learning_rates(self.optimizer, self._config, lr_factor)
             self.optimizer.step()
