@@ -1,10 +1,12 @@
-"""Replaces a model's RMS norms and SwiGLU activations with versions that move less memory.
+"""Replaces a model's RMS norms, rotary embeddings and SwiGLU with versions that move less memory.
 
-transformers writes both as chains of small operations, and autograd keeps each one's result. The
-versions here compute the same functions, and keep only their inputs for the backward pass.
+transformers writes these as chains of small operations, each with a result of its own. The versions
+here compute the same functions, and keep at most their inputs for the backward pass.
 """
 
 from functools import cache
+from inspect import unwrap
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from roll.model import cpu_linear
 
-# The families whose `...RMSNorm` and `...MLP` classes are the same as Llama's.
+# The families whose RMS norm, rotary embedding and MLP are the same as Llama's.
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
 # By the class of a linear layer: how it multiplies in the forward and in the backward pass.
 _PRODUCTS = {
@@ -34,11 +36,36 @@ def use_fused_layers(model: nn.Module) -> None:
             layer.__class__ = _with_forward(original, _normalise)
         elif name.removesuffix("MLP") in FAMILIES and activation in ("SiLU", "SiLUActivation"):
             layer.__class__ = _with_forward(original, _feed_forward)
+        elif name.removesuffix("Attention") in FAMILIES:
+            layer.__class__ = _with_forward(original, _with_fused_rotation(original.forward))
 
 
 @cache
 def _with_forward(original: Any, forward: Any) -> type:
     return type(original.__name__, (original,), {"forward": forward})
+
+
+@cache
+def _with_fused_rotation(forward: Any) -> Any:
+    """Returns a copy of transformers' function that calls `_rotate`. Other models keep theirs."""
+    plain = unwrap(forward)
+    names = plain.__globals__ | {"apply_rotary_pos_emb": _rotate}
+    return FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Takes [rows, heads, tokens, dim] for query and key, and [rows, tokens, dim] for the rest."""
+    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
+    cos, sin = cos[:, None], sin[:, None, :, : sin.shape[-1] // 2]  # both halves are equal
+    return rotate(query, cos, sin), rotate(key, cos, sin)
+
+
+def _rotated(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    result = vectors * cos
+    (first, second), (to_first, to_second) = vectors.chunk(2, -1), result.chunk(2, -1)
+    to_first.addcmul_(second, sin, value=-1)
+    to_second.addcmul_(first, sin)
+    return result
 
 
 def _normalise(layer: Any, hidden: Tensor) -> Tensor:
@@ -85,6 +112,18 @@ class _RMSNorm(torch.autograd.Function):
             gradient, hidden, [width], no_mean, scale, weight, None, wanted
         )
         return to_hidden.add_((gradient @ weight)[..., None] * scale / width), to_weight, None
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        context.save_for_backward(cos, sin)
+        return _rotated(vectors, cos, sin)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Tensor | None, ...]:
+        cos, sin = context.saved_tensors
+        return _rotated(gradient, cos, -sin), None, None
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -31,7 +31,8 @@ class BlockAttention(torch.autograd.Function):
         masks: list[Tensor],
         scale: float,
     ) -> Tensor:
-        query = _by_key_head(query.transpose(0, 1), len(key)).mul(scale).contiguous()
+        query = _by_key_head(query.transpose(0, 1), len(key))
+        query = torch.mul(query, scale, out=query.new_empty(query.shape))  # makes it contiguous
         key, value = key.contiguous(), value.contiguous()
         context.save_for_backward(query, key, value)
         context.blocks, context.scale = (keys, masks), scale

@@ -72,10 +72,13 @@ def test_the_gradient_is_that_of_transformers(model_of, family, on_intel, monkey
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
-def test_every_norm_and_dense_mlp_of_a_listed_family_is_replaced(model_of, family):
+def test_every_norm_rotation_and_dense_mlp_of_a_listed_family_is_replaced(model_of, family):
     model = load_model(make_config(model_of(family)), model_of(family))
     layers = [each for each in model.modules() if type(each).__name__.endswith(("Norm", "MLP"))]
     assert {type(each).forward.__module__ for each in layers} == {fused.__name__}
+    attention = type(model.model.layers[0].self_attn).forward
+    assert "apply_rotary_pos_emb" in attention.__code__.co_names
+    assert attention.__globals__["apply_rotary_pos_emb"].__module__ == fused.__name__
 
 
 def test_an_impossible_token_adds_no_entropy(model_of, monkeypatch):
