@@ -26,7 +26,7 @@ _METHODS_BY_PHASE = {
     "update": "critic update",
     "sync": "sender begin_weights load_weights commit_weights",
     "save": "write_episodes write_env_states saver checkpoints "
-    "begin_export next_export_chunk add_to_export",
+    "end_training begin_export next_export_chunk add_to_export",
 }
 _PHASES = {name: phase for phase, names in _METHODS_BY_PHASE.items() for name in names.split()}
 _NOT_LOGGED = ("submit", "poll")  # without lockstep, they are called 100 times a second

@@ -89,7 +89,8 @@ class Checkpointer:
                 await self._begin(step, state, self.config.checkpoint.keep)
 
     async def save(self, step: int, state: RolloutState) -> None:
-        """Returns once `step` is saved."""
+        """Returns once `step` is saved. No update follows."""
+        await self.trainer.end_training()
         await self.start_save(step, state)
         await self._wait_for_save()
 

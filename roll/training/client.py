@@ -105,6 +105,9 @@ class TrainerClient(WorkerGroup["TrainerWorker"]):
         count = await self.workers[0].call(lambda rank: rank.sender.count_buckets())
         await self._stream(count, lambda rank, index: rank.sender.bucket(index), receive)
 
+    async def end_training(self) -> None:
+        await self.call_all(lambda rank: rank.end_training())
+
     async def begin_export(self) -> None:
         await self.call_all(lambda rank: rank.begin_export())
 

@@ -19,6 +19,7 @@ from roll.model.plain_pass import plain_logprobs
 from roll.training.batch import Microbatch
 from roll.training.frozen import FrozenModel
 from roll.training.head import Head
+from roll.training.tied_embeddings import share_gradient
 from roll.types import Ids
 
 
@@ -55,6 +56,8 @@ class Policy(nn.Module):
         if not adapter and (algo.kl_coef or (algo.has_own_loss and config.trainer.zero_stage == 3)):
             self.reference = FrozenModel(copy.deepcopy(model), self._temperature)
         self.teacher = None if teacher is None else FrozenModel(teacher, self._temperature)
+        if config.device == "cpu" and config.trainer.zero_stage == 0:
+            share_gradient(model)
         # The vision tower always uses gradient checkpointing: `pack_tokens` limits an image's
         # tokens, but the tower runs on many more patches than that.
         for module in [model] if config.trainer.gradient_checkpointing else vision_modules(model):

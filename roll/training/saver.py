@@ -111,6 +111,7 @@ class CheckpointSaver:
                 name, data = files[0].name, files[0].encode()
                 files.popleft()  # only now, or `copy_unwritten` could miss a file in mid-copy
                 checksums[name] = folder.write(step, name, data)
+                del data  # before the next file is encoded
             folder.write_receipt(step, self._ranks.index, checksums)
         except Exception as error:
             failure = RunError(f"Can't save step {step}: {summary_of(error)}")

@@ -223,11 +223,14 @@ class TrainerWorker:
         }
         return {name: (float(gap.max()), float(gap.mean())) for name, gap in gaps.items()}
 
-    # Export
+    # The end of the run
+
+    def end_training(self) -> None:
+        """Gives back the memory kept for updates, which the last save and the export can't use."""
+        return_freed_memory()
 
     def begin_export(self) -> None:
         """Gathers the whole model in rank 0."""
-        return_freed_memory()
         keep = self._ranks.index == 0
         self._export = export_model(self._config, self._model_dir, self._weights, self.engine, keep)
 

@@ -24,7 +24,7 @@ from roll.utils.result_queue import POLL_SECONDS
 from roll.weight_sync.messages import Message
 from roll.weight_sync.receiver import WeightReceiver
 
-# Packing the weights takes as long as it saves in about ten steps, so short replies do without.
+# Packing the weights costs what about ten decoding steps gain from it, so short replies skip it.
 STEPS_BEFORE_PACKING = 6
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+
 
 class SparseAttention:
     """Attends over the same slots in every layer.
@@ -49,11 +51,10 @@ class SparseAttention:
         """Returns the additive mask as a sparse [contexts * heads, slots * key heads] matrix."""
         (contexts, keys), key_head = self._slots.shape, torch.arange(heads) // (heads // key_heads)
         columns = self._slots[:, None] * key_heads + key_head[:, None]
-        with warnings.catch_warnings(action="ignore"):  # torch says that this layout is in beta
-            return torch.sparse_csr_tensor(
-                torch.arange(contexts * heads + 1) * keys,
-                columns.flatten(),
-                self._bias.repeat(1, heads, 1, 1).flatten(),
-                (contexts * heads, capacity * key_heads),
-                check_invariants=False,  # `sampled_addmm` takes unsorted and repeated columns
-            )
+        return torch.sparse_csr_tensor(
+            torch.arange(contexts * heads + 1) * keys,
+            columns.flatten(),
+            self._bias.repeat(1, heads, 1, 1).flatten(),
+            (contexts * heads, capacity * key_heads),
+            check_invariants=False,  # `sampled_addmm` takes unsorted and repeated columns
+        )

@@ -85,21 +85,21 @@ def test_training_goes_on_during_a_save_and_a_kill_then_loses_no_checkpoint(
 
 
 def test_with_little_memory_the_update_waits_for_the_save(train, run, monkeypatch):
-    waiting, copiers = threading.Event(), set()
+    waiting, copied = threading.Event(), []
 
     def virtual_memory():
         waiting.set()
         return SimpleNamespace(percent=99)
 
-    def copy(file, real=checkpoint_state.StateFile.copy):
-        copiers.add(threading.current_thread())
+    def encode(file, real=checkpoint_state.StateFile.encode):
         assert waiting.wait(30)
-        real(file)
+        return real(file)
 
     monkeypatch.setattr(saver, "psutil", SimpleNamespace(virtual_memory=virtual_memory))
-    monkeypatch.setattr(checkpoint_state.StateFile, "copy", copy)
+    monkeypatch.setattr(checkpoint_state.StateFile, "encode", encode)
+    monkeypatch.setattr(checkpoint_state.StateFile, "copy", lambda file: copied.append(file))
     expected = everything(train(ENV, output_dir=run, **QUICK))
-    assert copiers and threading.current_thread() not in copiers
+    assert waiting.is_set() and not copied
     shutil.rmtree(f"{run}/checkpoints/step-000004")
     assert everything(train(ENV, output_dir=run, **QUICK)) == expected
 

@@ -13,6 +13,7 @@ from roll.model.forward import hidden_states
 from roll.model.loading import load_model, prefer_sparse_attention
 from roll.model.packing import make_packs
 from roll.training import head
+from roll.training.tied_embeddings import share_gradient
 
 WIDE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1}
 
@@ -79,6 +80,21 @@ def test_every_norm_rotation_and_dense_mlp_of_a_listed_family_is_replaced(model_
     attention = type(model.model.layers[0].self_attn).forward
     assert "apply_rotary_pos_emb" in attention.__code__.co_names
     assert attention.__globals__["apply_rotary_pos_emb"].__module__ == fused.__name__
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+def test_tied_embeddings_get_torchs_gradient_over_several_passes(model_of, padding):
+    folder, gradients = model_of("llama", tie_word_embeddings=True), []
+    for shares in (False, True):
+        model = load_model(make_config(folder), folder)
+        model.get_input_embeddings().padding_idx = padding
+        if shares:
+            share_gradient(model)
+            assert "forward" in vars(model.get_input_embeddings())
+        for ids in torch.tensor([[[3, 5, 5, 9], [1, 3, 5, 2]], [[7, 3, 5, 5], [0, 0, 8, 1]]]):
+            model(ids, labels=ids).loss.backward()
+        gradients.append(model.lm_head.weight.grad)
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
 
 
 def test_an_impossible_token_adds_no_entropy(model_of, monkeypatch):

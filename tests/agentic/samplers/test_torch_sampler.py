@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from roll.cluster.rendezvous import Rank
 from roll.errors import ConfigError, RunError
+from roll.model import cpu_linear
 from roll.model.forward import next_token_logprobs
 from roll.model.loading import empty_model
 from roll.samplers.torch import tree_attention
@@ -102,6 +103,24 @@ def test_in_one_process_the_sampler_keeps_no_copy_of_the_weights(llama, sections
     sampler.load_weights(trainer.sender.bucket(0))
     pairs = zip(sampler._model.parameters(), trainer.policy.model.parameters(), strict=True)
     assert {own.data_ptr() == trained.data_ptr() for own, trained in pairs} == {shares}
+
+
+@pytest.mark.skipif(not cpu_linear.HAS_ONEDNN, reason="needs oneDNN")
+def test_long_replies_use_packed_weights_that_never_outlive_a_sync(model_of, monkeypatch):
+    monkeypatch.setattr(cpu_linear, "MIN_WEIGHTS", 1)
+    folder, product, packed = model_of("qwen2"), cpu_linear.times_transposed, set()
+    monkeypatch.setattr(
+        cpu_linear, "times_transposed", lambda *x: (packed.add(x[1].is_mkldnn), product(*x))[1]
+    )
+    model, sampler = load(folder), make_sampler(folder)
+    for version in (1, 2):
+        for parameter in model.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        requests = [request([7, 8, 9], seed, tokens=20) for seed in range(10)]
+        for reply in generate(sync(sampler, model, version), requests):
+            expected = plain_logprobs(model, (7, 8, 9), reply.ids, 0.7)
+            assert reply.logprobs == approx(expected, abs=1e-4)
+    assert packed == {False, True}
 
 
 def test_a_prompt_longer_than_one_forward_pass(llama):
