@@ -5,7 +5,7 @@ from io import BytesIO
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from roll.errors import ProtocolError
 from roll.types import Picture
@@ -26,6 +26,7 @@ def to_picture(value: Any) -> Picture:
     image = value if isinstance(value, Image.Image) else _from_array(np.asarray(value))
     if not 0 < min(image.size) <= max(image.size) <= _MAX_SIDE:
         raise ProtocolError(f"an image has 1 to {_MAX_SIDE} pixels a side, not {image.size}")
+    image = ImageOps.exif_transpose(image)  # a photo may be stored on its side
     if image.has_transparency_data:  # or black strokes on a transparent image would turn all black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     pixels = image.convert("RGB").tobytes()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from batches import EVERY_TERM, distance, sgd_gradient, with_sgd
-from PIL import Image
+from PIL import ExifTags, Image
 from safetensors.torch import load_file
 from scripted import play
 from tiny import decided, read_metrics, replies_to, results
@@ -192,6 +192,13 @@ def test_every_form_of_one_image_is_one_picture():
     forms += [np.dstack([rgb, np.full_like(grey, 255)]), ["text", rgb]]
     forms += [[{"role": "user", "content": [{"type": "image", "image": rgb}]}]]
     assert len({pictures(read_reset((form, {})).observation) for form in forms}) == 1
+
+
+def test_a_photo_that_is_stored_on_its_side_is_turned_upright():
+    stored = Image.fromarray(noise(0)).transpose(Image.Transpose.ROTATE_90)
+    stored.getexif()[ExifTags.Base.Orientation] = 6
+    turned, upright = (read_reset((form, {})).observation for form in (stored, noise(0)))
+    assert pictures(turned) == pictures(upright)
 
 
 @pytest.mark.parametrize(
