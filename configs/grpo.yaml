@@ -22,3 +22,4 @@ algo:
 
 trainer:
   lr: 2.0e-5
+  warmup_steps: 0

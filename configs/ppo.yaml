@@ -36,7 +36,8 @@ algo:
   entropy_coef: 0.04
 
 trainer:
-  lr: 4.0e-5
+  lr: 3.0e-5
+  warmup_steps: 3  # Adam's first steps are large, and can collapse the policy
 
 cluster:
   remote_train: true

@@ -25,4 +25,6 @@ algo:
   gamma: 0.8
 
 trainer:
+  lr: 4.0e-5
   schedule: linear
+  warmup_steps: 0
