@@ -39,10 +39,12 @@ class StateFile:
 
     def encode(self) -> bytes:
         """Returns the file's content, and frees the tensors."""
-        with self._lock:  # so `copy`, and with it the optimiser's step, waits for this one file
-            tensors, self.tensors, self.is_copied = self.tensors, {}, True
+        # Until `is_copied` is set, the optimiser's step calls `copy`, which waits for this lock.
+        with self._lock:
             # Parameters may share Adam's step count, and safetensors refuses shared tensors.
-            return save({key: t.to("cpu", copy=not t.ndim) for key, t in tensors.items()})
+            data = save({key: t.to("cpu", copy=not t.ndim) for key, t in self.tensors.items()})
+            self.tensors, self.is_copied = {}, True
+        return data
 
 
 class CheckpointState:

@@ -104,6 +104,34 @@ def test_with_little_memory_the_update_waits_for_the_save(train, run, monkeypatc
     assert everything(train(ENV, output_dir=run, **QUICK)) == expected
 
 
+def test_an_optimiser_step_waits_for_the_file_that_is_being_encoded(train, run, monkeypatch):
+    is_stepping, has_stepped = threading.Event(), threading.Event()
+
+    def save(tensors, real=checkpoint_state.save):
+        assert is_stepping.wait(30)
+        has_stepped.wait(0.5)  # runs out, unless the step goes ahead
+        return real(tensors)
+
+    def copy_unwritten(self, real=saver.CheckpointSaver.copy_unwritten):
+        if self._unwritten:
+            is_stepping.set()
+        real(self)
+
+    def update(trainer, *args, real=TrainerWorker.update):
+        metrics = real(trainer, *args)
+        if is_stepping.is_set():
+            has_stepped.set()
+        return metrics
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint_state, "save", save)
+        patch.setattr(saver.CheckpointSaver, "copy_unwritten", copy_unwritten)
+        patch.setattr(TrainerWorker, "update", update)
+        expected = everything(train(ENV, output_dir=run, **QUICK))
+    shutil.rmtree(f"{run}/checkpoints/step-000004")
+    assert everything(train(ENV, output_dir=run, **QUICK)) == expected
+
+
 def test_a_failed_background_save_stops_the_run_and_is_tried_again(train, run, monkeypatch):
     def fail():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
