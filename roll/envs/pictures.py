@@ -1,16 +1,26 @@
 """Converts the images that envs return (PIL images or arrays) to `Picture` records."""
 
+from contextlib import suppress
 from hashlib import blake2b
 from io import BytesIO
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from roll.errors import ProtocolError
 from roll.types import Picture
 
 _MAX_SIDE = 4096
+_TURNS_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_image(value: Any) -> bool:
@@ -26,7 +36,7 @@ def to_picture(value: Any) -> Picture:
     image = value if isinstance(value, Image.Image) else _from_array(np.asarray(value))
     if not 0 < min(image.size) <= max(image.size) <= _MAX_SIDE:
         raise ProtocolError(f"an image has 1 to {_MAX_SIDE} pixels a side, not {image.size}")
-    image = ImageOps.exif_transpose(image)  # a photo may be stored on its side
+    image = upright(image)
     if image.has_transparency_data:  # or black strokes on a transparent image would turn all black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     pixels = image.convert("RGB").tobytes()
@@ -34,6 +44,19 @@ def to_picture(value: Any) -> Picture:
     Image.frombytes("RGB", image.size, pixels).save(file, "PNG")  # drops the source's metadata
     digest = blake2b(repr(image.size).encode() + pixels, digest_size=16).hexdigest()
     return Picture(digest, file.getvalue())
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Returns a copy of the image, turned as its file's EXIF orientation says.
+
+    An image that code has edited has no `format`. It isn't turned, since its tag may be outdated.
+    """
+    copy = image.copy()
+    # Damaged EXIF data must not spoil good pixels, as it does in Pillow's `exif_transpose`.
+    with suppress(Exception):
+        if image.format:
+            return copy.transpose(_TURNS_BY_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]])
+    return copy
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -9,8 +9,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from PIL import ImageOps
-
+from roll.envs.pictures import upright
 from roll.envs.qa.image_cells import IMAGE_MARK, image_bytes, image_file, open_image, source_in_part
 from roll.errors import ConfigError
 from roll.utils.seeds import derive_seed
@@ -108,7 +107,7 @@ def decode_images(prompt: Prompt) -> None:
     """Replaces each image file in the prompt with a PIL image, in place."""
     for part in _image_parts(prompt):
         with open_image(part["image"]) as image:
-            part["image"] = ImageOps.exif_transpose(image)  # a photo may be stored on its side
+            part["image"] = upright(image)
 
 
 def prompt_text(prompt: Prompt) -> str:

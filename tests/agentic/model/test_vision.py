@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from batches import EVERY_TERM, distance, sgd_gradient, with_sgd
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from safetensors.torch import load_file
 from scripted import play
 from tiny import decided, read_metrics, replies_to, results
@@ -18,6 +18,7 @@ from toy_envs import noise
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from roll import ConfigError, RunError, read_episodes
+from roll.envs.pictures import upright
 from roll.envs.protocol import pictures, read_reset
 from roll.errors import ProtocolError
 from roll.model.images import load_processor
@@ -194,11 +195,14 @@ def test_every_form_of_one_image_is_one_picture():
     assert len({pictures(read_reset((form, {})).observation) for form in forms}) == 1
 
 
-def test_a_photo_that_is_stored_on_its_side_is_turned_upright():
-    stored = Image.fromarray(noise(0)).transpose(Image.Transpose.ROTATE_90)
-    stored.getexif()[ExifTags.Base.Orientation] = 6
-    turned, upright = (read_reset((form, {})).observation for form in (stored, noise(0)))
-    assert pictures(turned) == pictures(upright)
+@pytest.mark.parametrize("orientation", [*range(1, 9), "damaged"])
+def test_a_photo_is_turned_upright_once(orientation, tmp_path):
+    exif, file = Image.Exif(), tmp_path / "photo.png"
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(noise(0)).save(file, exif=b"nonsense" if orientation == "damaged" else exif)
+    right = noise(0) if orientation == "damaged" else ImageOps.exif_transpose(Image.open(file))
+    forms = [right, Image.open(file), upright(Image.open(file))]  # the last keeps its tag
+    assert len({pictures(read_reset((form, {})).observation) for form in forms}) == 1
 
 
 @pytest.mark.parametrize(
