@@ -35,8 +35,9 @@ def describe_bottleneck(run: History) -> str | None:
     if rollout.schedule == "stream":
         overlap = f"raise rollout.lag from {rollout.lag}"
     overlap = f"To run more episodes at once, {overlap} (in a new run, which may use resume_from)"
+    fewer_epochs = ", or lower algo.epochs" if run.config.algo.epochs > 1 else ""
     advice = {
-        "trainer": "the trainer. Raise trainer.workers, or lower algo.epochs",
+        "trainer": f"the trainer. With more GPUs or cores, raise trainer.workers{fewer_epochs}",
         # A sampler with a single request counts as busy, and may have room for many more.
         "samplers": "the samplers. If they are full, raise sampler.workers or lower the envs' "
         f"max_new_tokens. Otherwise they wait for long replies. {overlap}",
