@@ -7,6 +7,9 @@ exp_name: sweep_lr
 max_steps: 12
 cluster: null  # runs each trial in one process; a cluster section gives each trial Ray workers
 
+trainer:
+  warmup_steps: 0
+
 eval:
   every: 4
 

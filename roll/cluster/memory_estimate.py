@@ -18,7 +18,7 @@ _DEEPSPEED_OVERHEAD = {"cpu": 0.2e9, "cuda": 0}  # its modules, measured with a 
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
 TOKENS_AT_ONCE = {"cpu": 512, "cuda": 8192}  # in one forward pass of the torch sampler
-STEPS_BEFORE_PACKING = 6
+TOKENS_BEFORE_PACKING_WEIGHTS = 6  # in a reply of the torch sampler
 VLLM_SHARE, VLLM_COLOCATED_SHARE, VLLM_CPU_CACHE = 0.92, 0.6, 2**30
 ZERO_DEFAULTS = {
     "reduce_bucket_size": 5e8,
@@ -97,7 +97,7 @@ def sampler_memory(config: Config, model: ModelSize, gpu_bytes: float | None = N
             token = width * (model.cached_per_token + model.hidden)
             cache = min(cache, _episodes(config) * context * token)
             longest = max((env.max_new_tokens for env in config.envs.values()), default=0)
-            if width == 4 and longest >= STEPS_BEFORE_PACKING:
+            if width == 4 and sampler.lockstep and longest > TOKENS_BEFORE_PACKING_WEIGHTS:
                 parts["packed weights"] = width * model.parameters
     elif fixed := sampler.vllm.get("kv_cache_memory_bytes"):
         cache = fixed

@@ -47,7 +47,10 @@ def _with_forward(original: Any, forward: Any) -> type:
 
 @cache
 def _with_fused_rotation(forward: Any) -> Any:
-    """Returns a copy of transformers' function that calls `_rotate`. Other models keep theirs."""
+    """Returns a copy of `forward` in which `apply_rotary_pos_emb` is `_rotate`.
+
+    Patching transformers' module instead would change every model in the process.
+    """
     plain = unwrap(forward)
     names = plain.__globals__ | {"apply_rotary_pos_emb": _rotate}
     return FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)

@@ -15,7 +15,7 @@ Rows = list[tuple[Tensor, Tensor]]  # token ids, [tokens], and their gradients, 
 
 
 def share_gradient(model: Any) -> None:
-    """Does nothing unless the embeddings are tied and trained.
+    """Makes tied, trained embeddings add their gradient's rows to the output layer's gradient.
 
     Afterwards, every backward pass through the embeddings must also go through the output layer.
     """

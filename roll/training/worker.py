@@ -226,7 +226,7 @@ class TrainerWorker:
     # The end of the run
 
     def end_training(self) -> None:
-        """Gives back the memory kept for updates, which the last save and the export can't use."""
+        """Returns malloc's freed memory to the OS, since a save and the export can't reuse it."""
         return_freed_memory()
 
     def begin_export(self) -> None:

@@ -24,8 +24,9 @@ from roll.utils.result_queue import POLL_SECONDS
 from roll.weight_sync.messages import Message
 from roll.weight_sync.receiver import WeightReceiver
 
-# Packing the weights costs what about ten decoding steps gain from it, so short replies skip it.
-STEPS_BEFORE_PACKING = 6
+# Packing the weights takes as long as it saves in about ten decoding steps. So the sampler waits
+# for a reply to pass this length, which suggests that it will go on.
+TOKENS_BEFORE_PACKING_WEIGHTS = 6
 
 
 class _Draft:
@@ -84,12 +85,9 @@ class TorchSampler:
             # The oldest requests go first, so that they stay in the cache until they are done.
             drafts = next(self._batches_that_fit(drafts))
         until = time.monotonic() + POLL_SECONDS
-        with ExitStack() as stack:
-            for step, has_finished_one in enumerate(self._decode(drafts, version), 1):
-                if count is None and (has_finished_one or time.monotonic() > until):
-                    break
-                if count is not None and step == STEPS_BEFORE_PACKING:
-                    stack.enter_context(packed_weights(self._model))
+        for has_finished_one in self._decode(drafts, version, may_pack=count is not None):
+            if count is None and (has_finished_one or time.monotonic() > until):
+                break
         done = {key: draft for key, draft in self._drafts.items() if draft.is_done}
         self._drafts = {key: draft for key, draft in self._drafts.items() if key not in done}
         return {
@@ -139,18 +137,22 @@ class TorchSampler:
     def close(self) -> None:
         self.offload()
 
-    def _decode(self, drafts: list[_Draft], version: int) -> Iterator[bool]:
+    def _decode(self, drafts: list[_Draft], version: int, may_pack: bool) -> Iterator[bool]:
         """Decodes the drafts to their end. After each step, yields whether a draft has ended."""
-        for batch in self._batches_that_fit(sorted(drafts, key=lambda d: d.request.prompt)):
-            while batch:
-                self._add_token(batch)
-                report_progress()
-                for draft in batch:
-                    draft.stopped = self._stop_checker.stops(draft.request, draft.ids)
-                    if len(draft.ids) == 1:
-                        draft.version = version
-                size, batch = len(batch), [draft for draft in batch if not draft.is_done]
-                yield len(batch) < size
+        with ExitStack() as stack:
+            for batch in self._batches_that_fit(sorted(drafts, key=lambda d: d.request.prompt)):
+                while batch:
+                    if may_pack and len(batch[0].ids) >= TOKENS_BEFORE_PACKING_WEIGHTS:
+                        stack.enter_context(packed_weights(self._model))
+                        may_pack = False
+                    self._add_token(batch)
+                    report_progress()
+                    for draft in batch:
+                        draft.stopped = self._stop_checker.stops(draft.request, draft.ids)
+                        if len(draft.ids) == 1:
+                            draft.version = version
+                    size, batch = len(batch), [draft for draft in batch if not draft.is_done]
+                    yield len(batch) < size
 
     def _batches_that_fit(self, drafts: list[_Draft]) -> Iterator[list[_Draft]]:
         """Splits the drafts, in order, into batches that fit in the cache at `max_new_tokens`."""

@@ -3,7 +3,7 @@
 The model runs on the new tokens of all contexts as one unpadded row. Only attention needs to know
 which context a token belongs to. It works in blocks of queries that share most of their keys.
 Decoding works in padded batches instead: a GPU copies each context's keys, and a CPU uses
-`sparse_attention`.
+`sparse_attention`, unless it runs in bfloat16 or the contexts share nearly all their keys.
 """
 
 from bisect import bisect_left

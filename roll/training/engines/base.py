@@ -87,7 +87,7 @@ def make_optimizer(groups: Iterable[list[Any]], config: TrainerConfig) -> torch.
 def clip_gradients(parameters: list[Any], max_norm: float) -> float:
     """Scales the gradients down if their norm is above `max_norm`, and returns that norm."""
     norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    if norm > max_norm:  # torch's `clip_grad_norm_` would otherwise multiply every gradient by 1
+    if norm > max_norm:  # unlike `clip_grad_norm_`, skip multiplying every gradient by 1
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return float(norm)
 

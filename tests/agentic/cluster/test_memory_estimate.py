@@ -20,7 +20,7 @@ from roll.driver.preflight import resolve_config
 from roll.model import fused
 from roll.model.forward import logit_chunk_rows
 from roll.samplers.torch import kv_cache
-from roll.samplers.torch.sampler import STEPS_BEFORE_PACKING
+from roll.samplers.torch.sampler import TOKENS_BEFORE_PACKING_WEIGHTS
 from roll.samplers.vllm import engine_arguments
 from roll.training import head
 from roll.training.worker import TrainerWorker
@@ -65,7 +65,7 @@ def test_the_estimates_constants_are_those_of_the_workers(llama):
     assert logit_chunk_rows(model) == memory_estimate.LOGITS_AT_ONCE["cpu"] // vocabulary
     assert memory_estimate.CHUNK_LOGITS == head.CHUNK_LOGITS
     assert memory_estimate.TOKENS_AT_ONCE == kv_cache.TOKENS_AT_ONCE
-    assert memory_estimate.STEPS_BEFORE_PACKING == STEPS_BEFORE_PACKING
+    assert memory_estimate.TOKENS_BEFORE_PACKING_WEIGHTS == TOKENS_BEFORE_PACKING_WEIGHTS
     assert [name.title().replace("_", "") for name in FUSED_MODEL_TYPES] == [*fused.FAMILIES]
     shared = resolve_config(roll.load_config("gpu_1"), gpus=1)
     share = engine_arguments(shared, "")["gpu_memory_utilization"]
