@@ -27,15 +27,19 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
         for tensor in tree_leaves((args, result)):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                self._note(tensor.untyped_storage())
+            if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.is_sparse_csr:
+                continue
+            if tensor.is_mkldnn:  # a packed weight, which has no storage
+                self._note(tensor, tensor.numel() * tensor.element_size())
+            else:
+                self._note(tensor.untyped_storage(), tensor.untyped_storage().nbytes())
         self.peak = max(self.peak, self._total)
         return result
 
-    def _note(self, storage):
+    def _note(self, storage, size):
         if id(storage) not in self._sizes:
-            self._sizes[id(storage)] = storage.nbytes()
-            self._total += storage.nbytes()
+            self._sizes[id(storage)] = size
+            self._total += size
             weakref.finalize(storage, self._forget, id(storage))
 
     def _forget(self, key):
@@ -58,10 +62,10 @@ def sample_full_contexts(config, model_dir):
     sampler, [env] = TorchSampler(config, model_dir), config.envs.values()
     sampler.use_own_weights()
     prompts = [
-        _ids(seed, config.rollout.max_context - 2)
+        _ids(seed, config.rollout.max_context - 8)
         for seed in range(env.groups * config.rollout.group_size)
     ]
-    settings = {"max_new_tokens": 2, "temperature": 1.0, "seed": 0, "stop_ids": frozenset()}
+    settings = {"max_new_tokens": 8, "temperature": 1.0, "seed": 0, "stop_ids": frozenset()}
     replies_to(sampler, {n: Request(prompt=ids, **settings) for n, ids in enumerate(prompts)})
 
 

@@ -95,7 +95,8 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_driver(start, tmp_pat
     home.mkdir()
     variables = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     ranks = ["trainer.backend=deepspeed", "trainer.workers=2"] * (stop == signal.SIGTERM)
-    overrides = ["cluster.env_workers=1", "max_steps=9999", *ranks]
+    # A later evaluation would close its envs too, at any moment.
+    overrides = ["cluster.env_workers=1", "max_steps=9999", "eval.every=9999", *ranks]
     process = start(*overrides, env=witness(tmp_path, 0.02), variables=variables)
     wait_for((tmp_path / "run/episodes/train-000001.jsonl").exists)
     driver = psutil.Process(process.pid)

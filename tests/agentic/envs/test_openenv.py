@@ -159,6 +159,7 @@ def test_an_action_with_several_fields_is_a_tool_call(server, qwen):
 def test_an_mcp_env_shows_its_own_tools(server, qwen):
     script = [call("add", '{"a": 5, "b": 2}'), call("add", '{"a": "x"}'), call("sum", "{}"), "7"]
     [episode] = play(qwen, {"type": f"{server}/mcp", "max_turns": 4}, script, seeds=[5])
+    assert not episode.error, episode.details
     task, result, bad_argument, bad_name = (turn.observation for turn in episode.turns)
     assert (task, result) == ("Add 5 and 2.", "7")
     assert bad_argument.startswith("Error") and "no tool sum" in bad_name
