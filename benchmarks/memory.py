@@ -52,7 +52,7 @@ SETTINGS = {
     "ZeRO-2, offloaded": {"trainer": zero(2, 1, offload_optimizer={"device": "cpu"})},
     "experts": {"family": "qwen3_moe"},
     "hybrid": {"family": "qwen3_5", "rollout": {"max_context": 1024}},
-    "torch sampler": LONG | {"role": "sampler"},
+    "torch sampler": LONG | {"role": "sampler", "cluster": {}},  # so it has its own weights
 }
 QWEN_7B = {  # the config.json of Qwen2.5-7B-Instruct
     "hidden_size": 3584,
@@ -107,7 +107,7 @@ def compare(folder: Path, hidden: int, family="llama", role="trainer", **section
         sections["algo"] = sections["algo"] | {"teacher": {"path": model_dir}}
     rollout = sections.setdefault("rollout", {"max_context": 256})
     sections["trainer"] = {"pack_tokens": rollout["max_context"]} | sections.get("trainer", {})
-    config = decided(model_dir, **sections, sampler={"cache_gb": 0.1})
+    config = decided(model_dir, env={"max_new_tokens": 8}, **sections, sampler={"cache_gb": 0.1})
     use = sampler_memory(config, size)
     if role == "trainer":
         use = trainer_memory(config, size, size if has_teacher else None)

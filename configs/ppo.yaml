@@ -36,8 +36,9 @@ algo:
   entropy_coef: 0.04
 
 trainer:
-  lr: 3.0e-5
-  warmup_steps: 3  # Adam's first steps are large, and can collapse the policy
+  lr: 4.0e-5
+  # Large first steps can make the model always choose one move, and then it never finds the goal.
+  warmup_steps: 12
 
 cluster:
   remote_train: true

@@ -25,6 +25,5 @@ algo:
   gamma: 0.8
 
 trainer:
-  lr: 4.0e-5
   schedule: linear
   warmup_steps: 0
