@@ -47,15 +47,17 @@ def to_picture(value: Any) -> Picture:
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Returns a copy of the image, turned as its file's EXIF orientation says.
+    """Returns an image from a file as a loaded copy, turned as its EXIF orientation says.
 
-    An image that code has edited has no `format`. It isn't turned, since its tag may be outdated.
+    An image that code has made or edited has no `format`. It is returned as it is, since any
+    orientation tag may be outdated.
     """
+    if not image.format:
+        return image
     copy = image.copy()
     # Damaged EXIF data must not spoil good pixels, as it does in Pillow's `exif_transpose`.
     with suppress(Exception):
-        if image.format:
-            return copy.transpose(_TURNS_BY_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]])
+        return copy.transpose(_TURNS_BY_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]])
     return copy
 
 
